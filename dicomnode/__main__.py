@@ -1,0 +1,3 @@
+from dicomnode.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""DICOM datasets to and from our types, and the links that make objects a case."""

@@ -1,0 +1,1 @@
+"""Dose-volume histograms, counting fractions, and accumulating dose."""

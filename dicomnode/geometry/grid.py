@@ -1,0 +1,129 @@
+"""Where the voxels are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+Window = tuple[slice, slice, slice]  # (z, y, x)
+
+
+def require_frame(expected: str, received: str) -> None:
+    if expected != received:
+        raise ValueError(f"expected frame of reference {expected!r}, received {received!r}")
+
+
+def cell_edges(centres: np.ndarray) -> np.ndarray:
+    """The n + 1 boundaries of n voxels: halfway between centres, and as far again at the ends."""
+    if len(centres) == 1:
+        return centres[0] + np.array([-0.5, 0.5])
+    middles = (centres[1:] + centres[:-1]) / 2
+    return np.concatenate([[2 * centres[0] - middles[0]], middles, [2 * centres[-1] - middles[-1]]])
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Voxel centres along the patient's axes, ascending, in a frame of reference.
+
+    Any axis may be uneven. How a scanner stored the voxels (prone, feet first, decubitus) is undone
+    on reading, so nothing computed on a grid can depend on it.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    z: np.ndarray
+    frame: str
+
+    def __post_init__(self) -> None:
+        for name, axis in zip("xyz", self.axes, strict=True):
+            if not len(axis) or not np.isfinite(axis).all() or (np.diff(axis) <= 0).any():
+                raise ValueError(f"a grid's {name} positions must be finite and ascending")
+
+    @classmethod
+    def regular(cls, origin: ArrayLike, spacing: ArrayLike, size: ArrayLike, frame: str) -> Grid:
+        """Origin, spacing and size are each (x, y, z), or one number for all three."""
+        rows = zip(*(np.broadcast_to(value, 3) for value in (origin, spacing, size)), strict=True)
+        x, y, z = (float(start) + float(step) * np.arange(int(count)) for start, step, count in rows)
+        return cls(x, y, z, frame)
+
+    @classmethod
+    def covering(cls, low: np.ndarray, high: np.ndarray, spacing: ArrayLike, frame: str) -> Grid:
+        """The smallest even grid, centred on a box, whose voxel centres span it."""
+        step = np.broadcast_to(np.asarray(spacing, float), 3)
+        cells = np.maximum(np.ceil((high - low) / step - 1e-6), 1)
+        return cls.regular((low + high - cells * step) / 2, step, cells + 1, frame)
+
+    @property
+    def axes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.x, self.y, self.z
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.z), len(self.y), len(self.x)
+
+    @property
+    def low(self) -> np.ndarray:
+        return np.array([axis[0] for axis in self.axes])
+
+    @property
+    def high(self) -> np.ndarray:
+        return np.array([axis[-1] for axis in self.axes])
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The outer faces of the outermost voxels."""
+        low, high = np.array([cell_edges(axis)[[0, -1]] for axis in self.axes]).T
+        return low, high
+
+    @property
+    def spacing(self) -> np.ndarray:
+        """The median step along (x, y, z)."""
+        return np.array([np.median(np.diff(cell_edges(axis))) for axis in self.axes])
+
+    def same_as(self, other: Grid) -> bool:
+        return (
+            self.frame == other.frame
+            and self.shape == other.shape
+            and all(np.abs(a - b).max() < 0.01 for a, b in zip(self.axes, other.axes, strict=True))
+        )
+
+    def points(self, device: torch.device | str = "cpu") -> Tensor:
+        """Voxel centres, shaped (z, y, x, 3)."""
+        x, y, z = (torch.tensor(axis, dtype=torch.float32, device=device) for axis in self.axes)
+        return torch.stack(torch.meshgrid(z, y, x, indexing="ij")[::-1], dim=-1)
+
+    def index(self, points: Tensor) -> Tensor:
+        """The continuous (x, y, z) index of each point, continued linearly beyond the grid."""
+        steps = [(axis[-1] - axis[0]) / (len(axis) - 1) if len(axis) > 1 else 1.0 for axis in self.axes]
+        index = (points - points.new_tensor(self.low)) / points.new_tensor(steps)
+        for k, axis in enumerate(self.axes):
+            if np.abs(axis - axis[0] - steps[k] * np.arange(len(axis))).max() > 1e-3:
+                centres, position = points.new_tensor(axis), points[..., k].contiguous()
+                below = (torch.searchsorted(centres, position) - 1).clamp_(0, len(axis) - 2)
+                index[..., k] = below + (position - centres[below]) / centres.diff()[below]
+        return index
+
+    def contains(self, points: Tensor) -> Tensor:
+        low, high = self.bounds
+        return ((points >= points.new_tensor(low)) & (points <= points.new_tensor(high))).all(-1)
+
+    def window(self, low: np.ndarray, high: np.ndarray) -> Window | None:
+        """The voxels whose centres lie in a box; None if there is none."""
+        x, y, z = (
+            slice(int(np.searchsorted(axis, a)), int(np.searchsorted(axis, b, "right")))
+            for axis, a, b in zip(self.axes, low, high, strict=True)
+        )
+        return (z, y, x) if all(part.stop > part.start for part in (x, y, z)) else None
+
+    def box_of(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest (x, y, z) centre of the voxels set in a mask that is not empty."""
+        seen = mask.any((0, 1)), mask.any((0, 2)), mask.any((1, 2))
+        low, high = np.array([axis[on][[0, -1]] for axis, on in zip(self.axes, seen, strict=True)]).T
+        return low, high
+
+    def __getitem__(self, window: Window) -> Grid:
+        return Grid(self.x[window[2]], self.y[window[1]], self.z[window[0]], self.frame)

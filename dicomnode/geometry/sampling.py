@@ -1,0 +1,68 @@
+"""Linear interpolation and Gaussian smoothing of (channel, z, y, x) tensors on a grid."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from dicomnode.geometry.grid import Grid, cell_edges, require_frame
+
+
+def sample(values: Tensor, grid: Grid, points: Tensor) -> Tensor:
+    """Values at (..., 3) points, shaped (..., channel). Beyond the grid, the border's value."""
+    index = grid.index(points.reshape(-1, 3))
+    count = len(index)
+    unit = index.mul_(index.new_tensor([2 / max(n - 1, 1) for n in grid.shape[::-1]])).sub_(1)
+    # On the CPU, 3D grid_sample runs one thread for each item of the batch.
+    batch = torch.get_num_threads() if values.is_cpu else 1
+    if count % batch:
+        unit = functional.pad(unit, (0, 0, 0, -count % batch))
+    found = functional.grid_sample(
+        values.expand(batch, *values.shape),
+        unit.view(batch, 1, 1, len(unit) // batch, 3),
+        padding_mode="border",
+        align_corners=True,
+    )
+    flat = found[:, :, 0, 0].transpose(1, 2).reshape(len(unit), len(values))
+    return flat[:count].reshape(*points.shape[:-1], len(values))
+
+
+def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> Tensor:
+    """Values on another grid of the same frame, after a Gaussian of `blur_mm` (sigma; x, y, z)."""
+    require_frame(grid.frame, to.frame)
+    sigmas = np.broadcast_to(blur_mm, 3)
+    matrices = [_axis_matrix(*row) for row in zip(grid.axes, to.axes, sigmas, strict=True)]
+    x, y, z = (_used_columns(matrix) for matrix in matrices)
+    values = values[:, z, y, x]
+    along = [values.new_tensor(matrix[:, used]) for matrix, used in zip(matrices, (x, y, z), strict=True)]
+    # The axis that shrinks most goes first, so that later products are small.
+    for k in sorted(range(3), key=lambda k: along[k].shape[0] / along[k].shape[1]):
+        if k == 0:
+            values = values @ along[0].T
+        elif k == 1:
+            values = along[1] @ values
+        else:
+            values = (along[2] @ values.flatten(2)).unflatten(2, values.shape[2:])
+    return values
+
+
+def gradient(values: Tensor, grid: Grid) -> Tensor:
+    """Central differences per mm, shaped (channel, 3, z, y, x) with the derivatives in x, y, z order."""
+    spacing = [values.new_tensor(axis - axis[0]) for axis in grid.axes]
+    return torch.stack(torch.gradient(values, spacing=spacing, dim=(3, 2, 1)), dim=1)
+
+
+def _used_columns(matrix: np.ndarray) -> slice:
+    used = np.flatnonzero(matrix.any(0))
+    return slice(used[0], used[-1] + 1)
+
+
+def _axis_matrix(source: np.ndarray, target: np.ndarray, sigma: float) -> np.ndarray:
+    index = np.interp(target, source, np.arange(len(source)))
+    matrix = np.maximum(1 - np.abs(index[:, None] - np.arange(len(source))), 0)
+    if sigma > 0:
+        distance = np.abs(source[:, None] - source) / sigma
+        kernel = np.exp(-0.5 * np.minimum(distance, 4) ** 2) * (distance < 4) * np.diff(cell_edges(source))
+        matrix = matrix @ (kernel / kernel.sum(1, keepdims=True))
+    return matrix

@@ -1,0 +1,183 @@
+"""A region of interest: contours on axial planes, and the solid that they stand for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from dicomnode.geometry import polygons
+from dicomnode.geometry.grid import Grid, cell_edges, require_frame
+from dicomnode.geometry.transforms import DisplacementField
+from dicomnode.geometry.volume import Volume
+
+NOT_ANATOMY = frozenset({"SUPPORT", "FIXATION", "BOLUS", "ISOCENTER"})
+CAP_MM = 0.002  # over this distance a flat end goes from inside to outside
+
+
+@dataclass(frozen=True, eq=False)
+class Plane:
+    z: float
+    polygons: tuple[np.ndarray, ...]  # each (n, 2), the first point not repeated
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    name: str
+    frame: str
+    planes: tuple[Plane, ...] = ()  # ascending
+    slices: np.ndarray = field(default_factory=lambda: np.empty(0))  # z of every slice, contoured or not
+    points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))  # of a point of interest
+    kind: str = ""  # GTV, ORGAN, EXTERNAL, ...
+    colour: tuple[int, int, int] = (255, 255, 0)
+    number: int = 0
+
+    @property
+    def is_anatomy(self) -> bool:
+        return self.kind not in NOT_ANATOMY
+
+    @property
+    def has_volume(self) -> bool:
+        """A lone contour has no thickness unless the slices around it are known."""
+        return bool(self.planes) and len(self.slices) > 1
+
+    def vertices(self) -> np.ndarray:
+        return np.concatenate(
+            [np.c_[outline, np.full(len(outline), p.z)] for p in self.planes for outline in p.polygons]
+        )
+
+    def runs(self) -> list[tuple[float, list[Plane], float]]:
+        """Each stretch of consecutive contoured slices, between its two ends half a slice further out."""
+        steps = np.diff(self.slices)
+
+        def step_at(z: float) -> float:
+            return float(steps[np.clip(np.searchsorted(self.slices, z) - 1, 0, len(steps) - 1)])
+
+        runs: list[list[Plane]] = []
+        for plane in self.planes:
+            if runs and plane.z - runs[-1][-1].z < 1.25 * step_at((plane.z + runs[-1][-1].z) / 2):
+                runs[-1].append(plane)
+            else:
+                runs.append([plane])
+        return [
+            (run[0].z - step_at(run[0].z - 0.1) / 2, run, run[-1].z + step_at(run[-1].z + 0.1) / 2)
+            for run in runs
+        ]
+
+    @cached_property
+    def solid(self) -> Volume:
+        """Depth below the surface in mm, within the axial plane: positive inside, negative outside.
+
+        Between contours the shape is interpolated. Each run ends flat, and gaps stay gaps.
+        """
+        corners = self.vertices()
+        low, high = corners.min(0), corners.max(0)
+        pixel = float(np.clip(np.sqrt(np.prod((high - low)[:2])) / 110, 0.1, 1.0))
+        reach = max(2 * float(np.median(np.diff(self.slices))), 2 * pixel)
+        flat = Grid.covering(low - 3 * pixel, high + 3 * pixel, pixel, self.frame)
+        outside = np.full(flat.shape[1:], -reach, np.float32)
+        layers: list[tuple[float, np.ndarray]] = []
+        for bottom, run, top in self.runs():
+            depths = [_plane_depth(plane, flat, reach) for plane in run]
+            layers += [(bottom - CAP_MM, outside), (bottom + CAP_MM, depths[0])]
+            for k, plane in enumerate(run):
+                if k:
+                    layers.append(((plane.z + run[k - 1].z) / 2, _halfway(depths[k - 1], depths[k])))
+                layers.append((plane.z, depths[k]))
+            layers += [(top - CAP_MM, depths[-1]), (top + CAP_MM, outside)]
+        z = np.array([height for height, _ in layers])
+        keep = np.r_[True, z[1:] > np.maximum.accumulate(z)[:-1] + CAP_MM / 2]  # two caps can meet
+        values = np.stack([layer for (_, layer), kept in zip(layers, keep, strict=True) if kept])
+        return Volume.from_numpy(values, Grid(flat.x, flat.y, z[keep], self.frame))
+
+    def mask(self, grid: Grid) -> Volume:
+        """The share of each voxel that is inside, taking each contour as a slab one slice thick."""
+        require_frame(self.frame, grid.frame)
+        values, faces = np.zeros(grid.shape, np.float32), cell_edges(grid.z)
+        for bottom, run, top in self.runs():
+            heights = np.array([plane.z for plane in run])
+            limits = np.r_[bottom, (heights[1:] + heights[:-1]) / 2, top]
+            for plane, lower, upper in zip(run, limits[:-1], limits[1:], strict=True):
+                share = np.diff(faces.clip(lower, upper)) / np.diff(faces)
+                values[share > 0] += share[share > 0, None, None] * polygons.coverage(
+                    plane.polygons, grid.x, grid.y
+                )
+        return Volume.from_numpy(values, grid)
+
+    def outlining(self, volume: Volume, level: float = 0.5, slices: np.ndarray | None = None) -> Structure:
+        """This ROI's name, type and colour, with contours around where a volume exceeds a level."""
+        grid = volume.grid
+        planes = tuple(
+            Plane(float(z), tuple(found))
+            for z, values in zip(grid.z, volume.numpy(), strict=True)
+            if (found := polygons.outlines(values - level, grid.x, grid.y))
+        )
+        return replace(self, frame=grid.frame, planes=planes, slices=grid.z if slices is None else slices)
+
+    def contouring_grid(self, image: Grid, positions: torch.Tensor) -> Grid | None:
+        """The image's slices around the moved vertices, with pixels that suit this ROI's size."""
+        margin = np.array([3.0, 3.0, max(image.spacing[2], float(np.diff(self.slices).max()))])
+        flat = positions.reshape(-1, 3).cpu().numpy()
+        window = image.window(flat.min(0) - margin - image.spacing, flat.max(0) + margin + image.spacing)
+        if window is None:
+            return None
+        part = image[window]
+        pixel = max(self.solid.grid.spacing[0], 0.4)
+        x, y = (np.linspace(c[0], c[-1], int(np.ceil((c[-1] - c[0]) / pixel)) + 1) for c in (part.x, part.y))
+        return Grid(x, y, part.z, image.frame)
+
+    def depth_on(self, grid: Grid, backward: DisplacementField) -> Volume:
+        """The solid as seen from another image, given the map from that image to ours."""
+        return backward.pull(self.solid.to(backward.device), grid, outside=-1.0)
+
+    def propagated(
+        self,
+        forward: DisplacementField,
+        backward: DisplacementField,
+        image: Grid,
+        within: Volume | None = None,
+    ) -> Structure:
+        """Contoured anew on another image's slices, given the maps to it and back.
+
+        `within` is a mask of that image beyond which nothing is contoured.
+        """
+        require_frame(self.frame, forward.grid.frame)
+        points = forward(forward.vectors.new_tensor(self.points)).cpu().numpy()
+        moved = replace(self, frame=image.frame, planes=(), slices=image.z, points=points)
+        if not self.has_volume:
+            return moved
+        grid = self.contouring_grid(image, forward(forward.vectors.new_tensor(self.vertices())))
+        if grid is None:
+            return moved
+        depth = self.depth_on(grid, backward).values
+        if within is not None:
+            depth = depth.minimum((within.resampled_to(grid).values - 0.5) * 100)
+        return moved.outlining(Volume(depth, grid), 0.0, image.z)
+
+
+def _plane_depth(plane: Plane, flat: Grid, reach: float) -> np.ndarray:
+    corners = np.concatenate(plane.polygons)
+    columns, rows = (
+        slice(*np.searchsorted(axis, [ends.min() - reach, ends.max() + reach]))
+        for axis, ends in zip((flat.x, flat.y), corners.T, strict=True)
+    )
+    depth = np.full(flat.shape[1:], -reach, np.float32)
+    covered = polygons.coverage(plane.polygons, flat.x[columns], flat.y[rows])
+    depth[rows, columns] = (polygons.depth(covered) * (flat.x[1] - flat.x[0])).clip(-reach, reach)
+    return depth
+
+
+def _halfway(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """The shape midway between two contours, with the area of a frustum's middle.
+
+    Plain averaging of depths would waste away a thin structure that runs obliquely.
+    """
+    depth = (below + above) / 2
+    count = round(((np.sqrt((below > 0).sum()) + np.sqrt((above > 0).sum())) / 2) ** 2)
+    candidates = depth[(below > 0) | (above > 0)]
+    if not 0 < count < len(candidates):
+        return depth
+    level = np.partition(candidates, -count)[-count]
+    return depth - min(level, 0)

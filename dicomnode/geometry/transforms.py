@@ -1,0 +1,127 @@
+"""Maps between spaces. Each says from which frame of reference to which it takes a point."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dicomnode.geometry.grid import Grid, require_frame
+from dicomnode.geometry.sampling import gradient, resample, sample
+from dicomnode.geometry.volume import Volume
+
+
+@dataclass(frozen=True, eq=False)
+class RigidTransform:
+    matrix: np.ndarray  # 4 x 4, acting on column vectors
+    from_frame: str
+    to_frame: str
+
+    @classmethod
+    def identity(cls, from_frame: str, to_frame: str) -> RigidTransform:
+        return cls(np.eye(4), from_frame, to_frame)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        matrix = points.new_tensor(self.matrix)
+        return points @ matrix[:3, :3].T + matrix[:3, 3]
+
+    def inverse(self) -> RigidTransform:
+        return RigidTransform(np.linalg.inv(self.matrix), self.to_frame, self.from_frame)
+
+    def then(self, following: RigidTransform) -> RigidTransform:
+        require_frame(self.to_frame, following.from_frame)
+        return RigidTransform(following.matrix @ self.matrix, self.from_frame, following.to_frame)
+
+    def box(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The box that holds the image of a box."""
+        corners = np.array(list(itertools.product(*zip(low, high, strict=True))))
+        moved = corners @ self.matrix[:3, :3].T + self.matrix[:3, 3]
+        return moved.min(0), moved.max(0)
+
+
+@dataclass(frozen=True, eq=False)
+class DisplacementField:
+    """Takes the point p of `grid.frame` to p + vectors(p) in `to_frame`.
+
+    Vectors are millimetres whatever the grid. Beyond the grid the border's vector continues.
+    """
+
+    vectors: Tensor  # (3, z, y, x), components in x, y, z order
+    grid: Grid
+    to_frame: str
+
+    def __post_init__(self) -> None:
+        if self.vectors.shape != (3, *self.grid.shape):
+            raise ValueError(f"vectors of shape {tuple(self.vectors.shape)} on a grid of {self.grid.shape}")
+
+    @classmethod
+    def from_positions(cls, positions: Tensor, grid: Grid, to_frame: str) -> DisplacementField:
+        """The field that takes each voxel centre to its (z, y, x, 3) position."""
+        return cls((positions - grid.points(positions.device)).movedim(-1, 0).contiguous(), grid, to_frame)
+
+    @property
+    def device(self) -> torch.device:
+        return self.vectors.device
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return points + sample(self.vectors, self.grid, points)
+
+    def positions(self) -> Tensor:
+        """Where each voxel centre goes, shaped (z, y, x, 3)."""
+        return self.grid.points(self.device).add_(self.vectors.movedim(0, -1))
+
+    def scaled(self, factor: float) -> DisplacementField:
+        return DisplacementField(self.vectors * factor, self.grid, self.to_frame)
+
+    def resampled_to(self, grid: Grid) -> DisplacementField:
+        return DisplacementField(resample(self.vectors, self.grid, grid), grid, self.to_frame)
+
+    def then(self, following: DisplacementField | RigidTransform) -> DisplacementField:
+        """The composition: first this field, then the other map."""
+        start = following.grid.frame if isinstance(following, DisplacementField) else following.from_frame
+        require_frame(self.to_frame, start)
+        return DisplacementField.from_positions(following(self.positions()), self.grid, following.to_frame)
+
+    def preimage(self, points: Tensor, tolerance_mm: float = 0.01) -> Tensor:
+        """The points that this field takes to the given ones.
+
+        A fixed-point iteration. Damping the later steps lets it converge where tissue is stretched
+        to more than twice its length, or sheared as at the pleura.
+        """
+        targets = points.reshape(-1, 3)
+        found = targets.clone()
+        active = torch.arange(len(targets), device=points.device)
+        for step in range(200):
+            error = self(found[active]) - targets[active]
+            unsettled = error.abs().amax(1) > tolerance_mm
+            active, error = active[unsettled], error[unsettled]
+            if not len(active):
+                break
+            found[active] -= error * (1.0 if step < 4 else 0.5 if step < 30 else 0.2)
+        if len(active) and error.abs().max() > self.grid.spacing.min() / 2:
+            raise ArithmeticError(f"the field has no inverse: {error.abs().max():.1f} mm of error remain")
+        return found.view(points.shape)
+
+    def inverse(self, grid: Grid) -> DisplacementField:
+        """The inverse map, on a grid in `to_frame`."""
+        require_frame(self.to_frame, grid.frame)
+        positions = self.preimage(grid.points(self.device))
+        return DisplacementField.from_positions(positions, grid, self.grid.frame)
+
+    def jacobian(self) -> Volume:
+        """The determinant: the factor by which the map changes volume. It folds where this is negative."""
+        a, b, c = gradient(self.vectors, self.grid) + torch.eye(3, device=self.device).view(3, 3, 1, 1, 1)
+        return Volume((a * torch.linalg.cross(b, c, dim=0)).sum(0), self.grid)
+
+    def pull(self, volume: Volume, grid: Grid, outside: float | None = None) -> Volume:
+        """A volume of `to_frame`, seen from a grid of our own frame: out(p) = volume(self(p))."""
+        require_frame(self.to_frame, volume.grid.frame)
+        values = volume.values.new_empty(grid.shape)
+        slab = max(1, 2_000_000 // (len(grid.x) * len(grid.y)))
+        for start in range(0, len(grid.z), slab):
+            window = slice(start, start + slab), slice(None), slice(None)
+            values[window] = volume.sample(self.resampled_to(grid[window]).positions(), outside)
+        return Volume(values, grid)

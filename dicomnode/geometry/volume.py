@@ -1,0 +1,54 @@
+"""A scalar image that carries its grid."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dicomnode.geometry.grid import Grid, Window
+from dicomnode.geometry.sampling import resample, sample
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    values: Tensor  # (z, y, x), float32
+    grid: Grid
+
+    def __post_init__(self) -> None:
+        if self.values.shape != self.grid.shape:
+            raise ValueError(f"values of shape {tuple(self.values.shape)} on a grid of {self.grid.shape}")
+
+    @classmethod
+    def from_numpy(cls, values: np.ndarray, grid: Grid, device: torch.device | str = "cpu") -> Volume:
+        return cls(torch.from_numpy(np.ascontiguousarray(values, np.float32)).to(device), grid)
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def to(self, device: torch.device | str) -> Volume:
+        return Volume(self.values.to(device), self.grid)
+
+    def numpy(self) -> np.ndarray:
+        return self.values.cpu().numpy()
+
+    def sample(self, points: Tensor, outside: float | Tensor | None = None) -> Tensor:
+        """Values at (..., 3) points. Beyond the outermost voxels: `outside`, or else the border's value."""
+        found = sample(self.values[None], self.grid, points)[..., 0]
+        return found if outside is None else torch.where(self.grid.contains(points), found, outside)
+
+    def resampled_to(self, grid: Grid, blur_mm: ArrayLike = 0.0) -> Volume:
+        """On another grid of the same frame; beyond our own grid the border's value continues."""
+        return Volume(resample(self.values[None], self.grid, grid, blur_mm)[0], grid)
+
+    def coarsened(self, spacing_mm: float) -> Volume:
+        """On an even grid of that spacing, smoothed where it would otherwise alias."""
+        grid = Grid.covering(self.grid.low, self.grid.high, spacing_mm, self.grid.frame)
+        return self.resampled_to(grid, 0.4 * np.sqrt(np.maximum(spacing_mm**2 - self.grid.spacing**2, 0)))
+
+    def __getitem__(self, window: Window) -> Volume:
+        return Volume(self.values[window], self.grid[window])

@@ -1,0 +1,1 @@
+"""Breathing: the lungs, motion models, and the phases that they give."""

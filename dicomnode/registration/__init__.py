@@ -1,0 +1,1 @@
+"""Rigid and elastic registration, and the posterior over deformations."""

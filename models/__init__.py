@@ -1,0 +1,1 @@
+"""Fitted motion models, each with its model card."""
