@@ -176,8 +176,4 @@ def _halfway(below: np.ndarray, above: np.ndarray) -> np.ndarray:
     """
     depth = (below + above) / 2
     count = round(((np.sqrt((below > 0).sum()) + np.sqrt((above > 0).sum())) / 2) ** 2)
-    candidates = depth[(below > 0) | (above > 0)]
-    if not 0 < count < len(candidates):
-        return depth
-    level = np.partition(candidates, -count)[-count]
-    return depth - min(level, 0)
+    return depth - np.partition(depth.ravel(), -count)[-count] if count else depth

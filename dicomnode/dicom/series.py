@@ -1,0 +1,181 @@
+"""A CT series as its headers describe it: what kind of scan it is, and whether it is whole."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dicomnode.dicom.header import Header
+from dicomnode.errors import Refusal
+
+CBCT_MODELS = re.compile(r"patient verification|cone.?beam|- PVA|XVI|CBCT", re.IGNORECASE)
+PROJECTION = re.compile(r"(?<![a-z])(ave|avg|average|aveip|aip|mean|mip|maxip|minip)(?![a-z])", re.IGNORECASE)
+BREATH_HOLD = re.compile(
+    r"(?<![a-z])(v?d[ie]bh|e?[ie]bh|bh|di|breath.?hold|apn[oe]+a|insp(iration|iratory)?)(?![a-z])", re.IGNORECASE
+)
+PERCENTAGE = re.compile(r"(?<![\d.])(\d{1,3}(?:[.,]\d+)?)\s*%\s*(in(?![a-z])|ex(?![a-z]))?", re.IGNORECASE)
+# Iterative reconstruction and dose reduction are given in percent too.
+NOT_A_PHASE = re.compile(r"(asir(-?v)?|ss|dose|admire|aidr)\W*\d+\s*%|\d+\s*%\s*(asir|dose)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    images: tuple[Header, ...]  # by ascending z; localizers and images without a position are left out
+    left_out: tuple[Header, ...]
+    is_cbct: bool
+
+    @classmethod
+    def of(cls, headers: Sequence[Header], cbct_sources: Sequence[str] = ()) -> Series | None:
+        """None if no image is a slice. `cbct_sources` are station names and calling AE titles."""
+        slices = [h for h in headers if "LOCALIZER" not in h.detail["type"] and _has_geometry(h)]
+        if not slices:
+            return None
+        slices.sort(key=lambda header: (header.detail["position"][2], header.uid))
+        first = slices[0]
+        is_cbct = bool(
+            CBCT_MODELS.search(first.model)
+            or re.search(r"(?<![a-z])(kv)?cbct", first.label, re.IGNORECASE)
+            or {first.station, first.calling_ae} & set(cbct_sources)
+        )
+        used = {header.uid for header in slices}
+        return cls(tuple(slices), tuple(h for h in headers if h.uid not in used), is_cbct)
+
+    @property
+    def first(self) -> Header:
+        return self.images[0]
+
+    @property
+    def uid(self) -> str:
+        return self.first.series
+
+    @property
+    def frame(self) -> str:
+        return self.first.frame
+
+    @property
+    def name(self) -> str:
+        day = f" of {self.day}" if self.is_cbct and self.day else ""
+        return f"{'CBCT' if self.is_cbct else 'CT'} '{self.first.label or self.uid}'{day}"
+
+    @cached_property
+    def uids(self) -> frozenset[str]:
+        return frozenset(header.uid for header in (*self.images, *self.left_out))
+
+    @cached_property
+    def z(self) -> np.ndarray:
+        return np.array([header.detail["position"][2] for header in self.images])
+
+    @cached_property
+    def when(self) -> str:
+        return min((header.when for header in self.images if header.when), default="")
+
+    @property
+    def day(self) -> datetime.date | None:
+        return day_of(self.when)
+
+    @property
+    def is_projection(self) -> bool:
+        """An average, MIP or MinIP over the breathing cycle."""
+        return bool(PROJECTION.search(f"{self.first.label} {self.first.detail['type']}"))
+
+    @property
+    def is_breath_hold(self) -> bool:
+        return bool(BREATH_HOLD.search(f"{self.first.label} {self.first.detail['comments']}"))
+
+    @property
+    def phase_percent(self) -> float | None:
+        """The phase that a gated series' description gives, with end-inhale at 0% and end-exhale at 50%."""
+        for words in (self.first.label, self.first.detail["comments"]):
+            found = PERCENTAGE.findall(NOT_A_PHASE.sub("", words))
+            if len(found) == 1 and (value := float(found[0][0].replace(",", "."))) <= 100:
+                if not found[0][1]:
+                    return value
+                # Siemens sorts by amplitude: "30% Ex" is 30% of the way up from exhale, breathing out.
+                phase = float(np.degrees(np.arccos(np.sqrt(value / 100))) / 1.8)
+                return phase if found[0][1].lower() == "ex" else 100 - phase
+        return None
+
+    def check_geometry(self, lacks_listed: bool = False, vouched_for: bool = False) -> None:
+        """Refuses a series that is not one whole stack of axial slices.
+
+        Uneven spacing is no gap where another object `vouched_for` exactly these slices; any widening
+        is one where the series `lacks_listed` slices.
+        """
+        if len(self.images) < 2:
+            raise Refusal(f"{self.name} has one slice only. Send the whole series.")
+        if not self.frame or any(header.frame != self.frame for header in self.images):
+            raise Refusal(f"{self.name} does not have one frame of reference. Export it again.")
+        require_axial(self.first.detail["orientation"], self.name)
+        for key, tolerance in (("size", 0), ("spacing", 1e-4), ("orientation", 1e-4), ("position", 0.1)):
+            values = np.array([header.detail[key] for header in self.images])
+            if np.ptp(values[:, :2] if key == "position" else values, axis=0).max() > tolerance:
+                raise Refusal(
+                    f"The slices of {self.name} differ in their in-plane {key}: it is tilted, or mixes two "
+                    "reconstructions. Export one plain axial stack."
+                )
+        steps = np.diff(self.z)
+        if steps.min() < 0.01:
+            raise Refusal(
+                f"{self.name} has several images at z = {self.z[steps.argmin()]:.1f} mm, so it is more than "
+                "one volume. Export each phase or acquisition as its own series."
+            )
+        gap = None if vouched_for else self._first_gap(lacks_listed)
+        if gap is not None:
+            raise Refusal(
+                f"{self.name} has a gap: at least one slice is missing between z = {self.z[gap]:.1f} and "
+                f"{self.z[gap + 1]:.1f} mm. Resend the series."
+            )
+
+    def _first_gap(self, lacks_listed: bool) -> int | None:
+        steps = np.diff(self.z)
+        wide = np.flatnonzero(steps > 1.25 * steps.min())
+        if not len(wide):
+            return None
+        multiples = steps / steps.min()
+        on_lattice = np.abs(multiples - multiples.round()).max() < 0.05
+        numbers = [header.detail["number"] for header in self.images]
+        if on_lattice and all(number.isdigit() for number in numbers):
+            per_step = np.abs(np.diff([int(number) for number in numbers])) / multiples.round()
+            if per_step.min() == per_step.max() > 0:  # the numbering skips just where the positions do
+                return int(wide[0])
+        if on_lattice and lacks_listed:
+            return int(wide[0])
+        # A protocol changes its spacing for a run of slices. One or two wide steps among narrow ones are a loss.
+        for length in (1, 2):
+            for start in wide[wide <= len(steps) - length]:
+                beside = np.r_[steps[max(start - 1, 0) : start], steps[start + length : start + length + 1]]
+                isolated = len(beside) == 2 or (length == 1 and len(beside) == 1)
+                if isolated and steps[start : start + length].min() > 1.25 * beside.max():
+                    return int(start)
+        commonest = Counter(steps.round(1)).most_common(1)[0][0]
+        return int(steps.argmax()) if steps.max() > max(4 * commonest, 12) else None
+
+
+def day_of(when: str) -> datetime.date | None:
+    try:
+        return datetime.date.fromisoformat(when[:8])
+    except ValueError:
+        return None
+
+
+def require_axial(orientation: Sequence[float], name: str) -> None:
+    """Rows and columns must run along the patient's x and y, in either order and direction."""
+    cosines = np.abs(np.reshape(orientation, (2, 3)))
+    if min(np.abs(cosines - np.eye(3)[order]).max() for order in ([0, 1], [1, 0])) > 5e-4:
+        raise Refusal(
+            f"{name} is tilted, oblique or not axial (orientation {np.round(orientation, 4).tolist()}). "
+            "Only axial images are supported: reformat it and export it again."
+        )
+
+
+def _has_geometry(header: Header) -> bool:
+    detail = header.detail
+    values = detail["position"], detail["orientation"], detail["spacing"]
+    complete = [len(value) for value in values] == [3, 6, 2]
+    return complete and bool(np.isfinite(np.concatenate(values)).all()) and min(detail["spacing"]) > 0

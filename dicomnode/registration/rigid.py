@@ -1,0 +1,58 @@
+"""A rigid match, for a scan that comes without one."""
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+from skimage.registration import phase_cross_correlation
+
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.registration.images import Reference, Scan
+from dicomnode.registration.similarity import Likelihood
+
+SEARCH_MM = 8.0
+
+
+def match_rigidly(reference: Reference, scan: Scan) -> RigidTransform:
+    """From the planning frame to the scan's: a search over all shifts, then Gauss-Newton in six degrees."""
+    to_scan = _best_shift(reference, scan)
+    for spacing_mm, blur_mm in ((6.0, 6.0), (4.0, 3.0), (3.0, 1.5)):
+        low, high = to_scan.inverse().box(*scan.view.grid.box_of(scan.view.numpy() > 0))
+        grid = Grid.covering(low, high, spacing_mm, to_scan.from_frame)
+        to_scan = _refine(Likelihood(reference, scan, to_scan, grid, blur_mm), reference).then(to_scan)
+    return to_scan
+
+
+def _best_shift(reference: Reference, scan: Scan) -> RigidTransform:
+    fixed, moving = reference.image.coarsened(SEARCH_MM), scan.image.coarsened(SEARCH_MM)
+    seen = scan.view_depth.resampled_to(moving.grid).numpy() > SEARCH_MM / 2
+    # Equal sizes, because scikit-image gives the shift between the centres of unequal arrays.
+    shape = np.maximum(fixed.grid.shape, moving.grid.shape)
+    arrays = fixed.numpy(), moving.numpy(), np.ones(fixed.grid.shape, bool), seen
+    a, b, a_mask, b_mask = (np.pad(v, [(0, n) for n in shape - v.shape]) for v in arrays)
+    shift, _, _ = phase_cross_correlation(a, b, reference_mask=a_mask, moving_mask=b_mask, overlap_ratio=0.5)
+    matrix = np.eye(4)
+    matrix[:3, 3] = moving.grid.low - fixed.grid.low - shift[::-1] * SEARCH_MM
+    return RigidTransform(matrix, fixed.grid.frame, moving.grid.frame)
+
+
+def _refine(likelihood: Likelihood, reference: Reference) -> RigidTransform:
+    grid = likelihood.grid
+    points, centre = grid.points(reference.image.device), (grid.low + grid.high) / 2
+    arms = (points - points.new_tensor(centre)).view(-1, 3)
+    motion = RigidTransform.identity(grid.frame, grid.frame)
+    for _ in range(25):
+        displacement = motion(points) - points
+        likelihood.adapt(displacement)
+        force, slope = (
+            torch.cat([part.view(-1, 3), torch.linalg.cross(arms, part.view(-1, 3))], dim=1).double()
+            for part in likelihood.linearised(displacement)
+        )
+        step = -np.linalg.lstsq((slope.T @ slope).cpu().numpy(), force.sum(0).cpu().numpy())[0]
+        matrix = np.eye(4)
+        matrix[:3, :3] = Rotation.from_rotvec(step[3:]).as_matrix()
+        matrix[:3, 3] = step[:3] + centre - matrix[:3, :3] @ centre
+        motion = motion.then(RigidTransform(matrix, grid.frame, grid.frame))
+        if np.linalg.norm(step[:3]) + 100 * np.linalg.norm(step[3:]) < 0.02:
+            break
+    return motion
