@@ -106,12 +106,14 @@ def parse(source: Path | str | BytesIO) -> Dataset:
     return dataset
 
 
+def looks_like_dicom(start: bytes) -> bool:
+    """Whether a file's first 132 bytes hold the DICOM prefix, or begin with a tag of the first groups."""
+    return start[128:132] == b"DICM" or (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\0")
+
+
 def read_header(content: bytes, path: Path) -> Header | None:
-    """None if the bytes are not DICOM. An object that is DICOM but not whole has `damage`."""
-    marked = content[128:132] == b"DICM"
-    if not marked and content[:2] not in (b"\x02\x00", b"\x08\x00"):
-        return None
-    start = 144 + int.from_bytes(content[140:144], "little") if marked else 0
+    """None for a DICOMDIR. An object that cannot be read whole has `damage`."""
+    start = 144 + int.from_bytes(content[140:144], "little") if content[128:132] == b"DICM" else 0
     known: dict[str, Any] = {"path": str(path), "digest": hashlib.sha256(content[start:]).hexdigest()}
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -82,10 +82,8 @@ class Region:
     def mean_of(self, volume: Volume) -> float:
         return float(volume.sample(self.points).double() @ self.weights_cc / self.weights_cc.sum())
 
-    def dvh(self, dose: Volume) -> Dvh | None:
-        """None when the whole structure is outside the dose grid: its dose is unknown, not zero."""
-        if not len(self.points):
-            return None
+    def dvh(self, dose: Volume) -> Dvh:
+        """Of a region with some coverage. The dose of one without is unknown, not zero."""
         gray = dose.sample(self.points)
         least, greatest = float(gray.min()), float(gray.max())
         bins = ((gray - least) * (BINS / max(greatest - least, 1e-6))).long().clamp_(max=BINS - 1)

@@ -92,6 +92,13 @@ class Structure:
         values = np.stack([layer for (_, layer), kept in zip(layers, keep, strict=True) if kept])
         return Volume.from_numpy(values, Grid(flat.x, flat.y, z[keep], self.frame))
 
+    def interior(self) -> torch.Tensor:
+        """(n, 3) points spread evenly through the solid, or its vertices if it is too thin to hold any."""
+        low, high = self.solid.grid.low, self.solid.grid.high
+        grid = Grid.covering(low, high, (high - low) / 40, self.frame)
+        inside = grid.points()[self.solid.resampled_to(grid).values > 0]
+        return inside if len(inside) else inside.new_tensor(self.vertices())
+
     def mask(self, grid: Grid) -> Volume:
         """The share of each voxel that is inside, taking each contour as a slab one slice thick."""
         require_frame(self.frame, grid.frame)

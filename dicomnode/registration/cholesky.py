@@ -26,9 +26,9 @@ class Cholesky:
         plane, place = unknown // size, unknown % size
         below = plane[:, :, None] - plane[:, None, :]
         target = ((2 * plane[:, None, :] + below) * size + place[:, :, None]) * size + place[:, None, :]
-        blocks = torch.zeros(planes, 2, size, size, dtype=torch.float64, device=mesh.device)
+        blocks = torch.zeros(planes, 2, size, size, device=mesh.device)
         lower = below >= 0
-        blocks.view(-1).index_add_(0, target[lower], elements.reshape(-1, 24, 24)[lower].double())
+        blocks.view(-1).index_add_(0, target[lower], elements.reshape(-1, 24, 24)[lower])
 
         self._diagonal, self._below = blocks.unbind(1)
         for k, block in enumerate(self._diagonal):
@@ -40,7 +40,7 @@ class Cholesky:
 
     def solve(self, vector: Tensor) -> Tensor:
         """H^-1 times a (node, 3) vector."""
-        blocks = vector[self._order].double().view(len(self._diagonal), -1, 1)
+        blocks = vector[self._order].view(len(self._diagonal), -1, 1)
         for k, block in enumerate(self._diagonal):
             if k:
                 blocks[k] -= self._below[k - 1] @ blocks[k - 1]
@@ -49,7 +49,7 @@ class Cholesky:
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """Samples of the Gaussian with covariance H^-1, shaped (count, node, 3)."""
-        noise = torch.randn(*self._diagonal.shape[:2], count, generator=generator, dtype=torch.float64)
+        noise = torch.randn(*self._diagonal.shape[:2], count, generator=generator)
         return self._back_substitute(noise.to(self._diagonal.device))
 
     def _back_substitute(self, blocks: Tensor) -> Tensor:
@@ -57,4 +57,4 @@ class Cholesky:
             if k + 1 < len(blocks):
                 blocks[k] -= self._below[k].T @ blocks[k + 1]
             blocks[k] = solve_triangular(self._diagonal[k].T, blocks[k], upper=True)
-        return blocks.view(len(self._order), 3, -1)[self._rank].permute(2, 0, 1).float().contiguous()
+        return blocks.view(len(self._order), 3, -1)[self._rank].permute(2, 0, 1).contiguous()

@@ -23,16 +23,15 @@ AIR_STIFFNESS = 0.25  # of air, gas and lung, as a share of tissue's
 POISSON = 0.3
 TETHER_LENGTH_MM = 150.0  # over which the tether matches the elastic stiffness
 FADE_MM = 30.0
-LEAST_CORRELATION = 0.0
+LEAST_CORRELATION = 0.35
 # Mesh size and blur in units of the finest mesh; image points along a cube's edge; most iterations.
-LEVELS = ((2.0, 0.5, 4, 12), (2.0, 0.25, 6, 10), (1.0, 0.17, 4, 6), (1.0, 0.1, 6, 6))
+LEVELS = ((2.0, 0.5, 4, 16), (2.0, 0.25, 6, 12), (1.0, 0.17, 4, 8), (1.0, 0.1, 6, 8))
 
 
 def register_elastically(
     reference: Reference, scan: Scan, to_scan: RigidTransform, samples: int, generator: torch.Generator
 ) -> Posterior:
     """The deformation that is left after the couch match, which is taken as it is."""
-    scan = scan.with_air_restored(reference, to_scan)
     imaged, (low, high) = _imaged_part(reference, scan, to_scan)
     finest_mm = max(FINEST_MESH_MM, float(np.cbrt(np.prod(high - low) / MOST_CUBES)))
     device, frame = reference.image.device, reference.image.grid.frame
@@ -45,42 +44,49 @@ def register_elastically(
         mode = mesh.without_folds(torch.zeros_like(carried), carried)
         points = Quadrature(mesh, k)
         likelihood = Likelihood(reference, scan, to_scan, points.grid, blur * finest_mm)
-        mode, factor = find_mode(likelihood, _prior(mesh, reference), points, mode, iterations)
+        prior = _prior(mesh, reference)
+        mode = find_mode(likelihood, prior, points, mode, iterations)
 
+    likelihood.adapt(points.at_points(mode))
     if likelihood.correlation < LEAST_CORRELATION:
         raise Refusal(
             f"The scan does not match the planning CT: after registration their local correlation is "
             f"{likelihood.correlation:.2f}, and at least {LEAST_CORRELATION} is needed. Check that it shows "
             "the same patient and site, and that the REG belongs to it."
         )
+    factor = _hessian(likelihood.linearised()[1], prior, points, mode)
     drawn = torch.stack([mode + mesh.without_folds(mode, step) for step in factor.draw(samples, generator)])
     return Posterior(mesh, mode, drawn, imaged, to_scan, likelihood.correlation)
 
 
 def find_mode(
     likelihood: Likelihood, prior: ElasticPrior, points: Quadrature, start: Tensor, iterations: int
-) -> tuple[Tensor, Cholesky]:
-    """The mode, and the factor of the Gauss-Newton Hessian at the start of the last step."""
+) -> Tensor:
+    """Gauss-Newton with a line search. Factoring the Hessian is most of the cost, so it serves several steps."""
     mesh, mode = points.mesh, start
-    for _ in range(iterations):
+    for iteration in range(iterations):
         at_points = points.at_points(mode)
         likelihood.adapt(at_points)
-        force, slopes = likelihood.linearised(at_points)
-        factor = Cholesky(mesh, points.hessian(slopes) + prior.hessian(mode), prior.tether)
+        force, slopes = likelihood.linearised()
+        if iteration % 4 == 0:
+            factor = _hessian(slopes, prior, points, mode)
         direction = -factor.solve(points.gradient(force) + prior.gradient(mode))
 
         best, step = likelihood.energy(at_points) + prior.energy(mode), torch.zeros_like(mode)
-        for length in (2.0, 1.0, 0.5, 0.2, 0.05):
+        for length in (1.0, 0.5, 0.2, 0.05):
             trial = mesh.without_folds(mode, length * direction)
             energy = likelihood.energy(points.at_points(mode + trial)) + prior.energy(mode + trial)
             if energy < best:
-                best, step = energy, trial
-            elif step.any():
+                step = trial
                 break
         mode = mode + step
-        if step.norm(dim=1).mean() < 0.02 * points.grid.spacing[0]:
+        if step.norm(dim=1).mean() < 0.01 * points.grid.spacing[0]:
             break
-    return mode, factor
+    return mode
+
+
+def _hessian(slopes: Tensor, prior: ElasticPrior, points: Quadrature, at: Tensor) -> Cholesky:
+    return Cholesky(points.mesh, points.hessian(slopes) + prior.hessian(at), prior.tether)
 
 
 def _prior(mesh: Mesh, reference: Reference) -> ElasticPrior:

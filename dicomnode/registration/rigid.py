@@ -2,21 +2,23 @@
 
 import numpy as np
 import torch
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from skimage.registration import phase_cross_correlation
 
+from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.registration.images import Reference, Scan
 from dicomnode.registration.similarity import Likelihood
 
-SEARCH_MM = 8.0
+SEARCH_MM = 6.0
 
 
 def match_rigidly(reference: Reference, scan: Scan) -> RigidTransform:
     """From the planning frame to the scan's: a search over all shifts, then Gauss-Newton in six degrees."""
     to_scan = _best_shift(reference, scan)
-    for spacing_mm, blur_mm in ((6.0, 6.0), (4.0, 3.0), (3.0, 1.5)):
+    for spacing_mm, blur_mm in ((4.0, 3.0), (3.0, 1.5)):
         low, high = to_scan.inverse().box(*scan.view.grid.box_of(scan.view.numpy() > 0))
         grid = Grid.covering(low, high, spacing_mm, to_scan.from_frame)
         to_scan = _refine(Likelihood(reference, scan, to_scan, grid, blur_mm), reference).then(to_scan)
@@ -25,15 +27,25 @@ def match_rigidly(reference: Reference, scan: Scan) -> RigidTransform:
 
 def _best_shift(reference: Reference, scan: Scan) -> RigidTransform:
     fixed, moving = reference.image.coarsened(SEARCH_MM), scan.image.coarsened(SEARCH_MM)
-    seen = scan.view_depth.resampled_to(moving.grid).numpy() > SEARCH_MM / 2
+    seen, whole = scan.view_depth.resampled_to(moving.grid).numpy() > SEARCH_MM, np.ones(fixed.grid.shape, bool)
+    if not seen.any():
+        raise Refusal("The scan's field of view is too small to be matched. Send its REG.")
     # Equal sizes, because scikit-image gives the shift between the centres of unequal arrays.
     shape = np.maximum(fixed.grid.shape, moving.grid.shape)
-    arrays = fixed.numpy(), moving.numpy(), np.ones(fixed.grid.shape, bool), seen
+    arrays = _detail(fixed.numpy(), whole), _detail(moving.numpy(), seen), whole, seen
     a, b, a_mask, b_mask = (np.pad(v, [(0, n) for n in shape - v.shape]) for v in arrays)
     shift, _, _ = phase_cross_correlation(a, b, reference_mask=a_mask, moving_mask=b_mask, overlap_ratio=0.5)
     matrix = np.eye(4)
     matrix[:3, 3] = moving.grid.low - fixed.grid.low - shift[::-1] * SEARCH_MM
     return RigidTransform(matrix, fixed.grid.frame, moving.grid.frame)
+
+
+def _detail(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Without shading, and compressed so that gas and metal do not outvote the soft tissue."""
+    weight = ndimage.gaussian_filter(np.float32(mask), 2.0) + 1e-6
+    for _ in range(2):
+        values = (values - ndimage.gaussian_filter(values * mask, 2.0) / weight) * mask
+    return np.tanh(values / 100)
 
 
 def _refine(likelihood: Likelihood, reference: Reference) -> RigidTransform:
@@ -46,7 +58,7 @@ def _refine(likelihood: Likelihood, reference: Reference) -> RigidTransform:
         likelihood.adapt(displacement)
         force, slope = (
             torch.cat([part.view(-1, 3), torch.linalg.cross(arms, part.view(-1, 3))], dim=1).double()
-            for part in likelihood.linearised(displacement)
+            for part in likelihood.linearised()
         )
         step = -np.linalg.lstsq((slope.T @ slope).cpu().numpy(), force.sum(0).cpu().numpy())[0]
         matrix = np.eye(4)

@@ -1,0 +1,145 @@
+"""A set of objects, and the links between them. Links go by UID, never by name, date or order."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from dicomnode.dicom.header import Header, same_content
+from dicomnode.dicom.series import Series
+from dicomnode.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Waivers:
+    """The risks that a person has accepted."""
+
+    allow_incomplete: bool = False  # for every series
+    accepted: Sequence[str] = ()  # `Refusal.waiver` of each hold that was released
+
+
+class Collection:
+    """Where two objects have one UID and different contents, the later stands and the UID is in conflict."""
+
+    def __init__(self, headers: Iterable[Header], cbct_sources: Sequence[str] = ()) -> None:
+        self.by_uid: dict[str, Header] = {}
+        self.conflicts: set[str] = set()
+        damaged = []
+        for header in headers:
+            earlier = self.by_uid.get(header.uid)
+            if header.damage:
+                damaged.append(header)
+            elif earlier is None:
+                self.by_uid[header.uid] = header
+            elif not same_content(earlier, header):
+                self.conflicts.add(header.uid)
+                self.by_uid[header.uid] = header
+        self.damaged = [header for header in damaged if header.uid not in self.by_uid]
+        images: dict[str, list[Header]] = defaultdict(list)
+        for header in self.of_kind("CT"):
+            images[header.series].append(header)
+        self.series = {key: found for key, group in images.items() if (found := Series.of(group, cbct_sources))}
+
+    def of_kind(self, kind: str) -> list[Header]:
+        return sorted((h for h in self.by_uid.values() if h.kind == kind), key=lambda h: (h.when, h.uid))
+
+    def cts(self) -> list[Series]:
+        """Planning and diagnostic CTs from other systems."""
+        return [s for s in self.series.values() if not s.is_cbct and not s.first.ours]
+
+    def cbcts(self) -> list[Series]:
+        found = [s for s in self.series.values() if s.is_cbct and not s.first.ours]
+        return sorted(found, key=lambda series: (series.when, series.uid))
+
+    def structure_sets(self) -> list[Header]:
+        """Those from other systems that outline something; a linac's setup set has only points."""
+        return [h for h in self.of_kind("RTSTRUCT") if h.detail["volumes"] and not h.ours]
+
+    def series_of(self, structure_set: Header) -> Series | None:
+        """The series that it references or, if it references none, the only CT in its frame."""
+        listed, named = set(structure_set.detail["images"]), structure_set.detail["series"]
+        if listed or named:
+            found = [s for s in self.series.values() if s.uid in named or listed & s.uids]
+        else:
+            found = [s for s in self.cts() if s.frame == structure_set.frame]
+        if len(found) > 1 and (listed or named):
+            raise Refusal(f"{structure_set.name} is drawn on {len(found)} series. Export one CT with its structures.")
+        return found[0] if len(found) == 1 else None
+
+    def structure_set_on(self, series: Series) -> Header | None:
+        """The one drawn on a series. Among several: the one that a plan uses, or else the newest."""
+        found = [h for h in self.structure_sets() if h.frame == series.frame and self.series_of(h) is series]
+        planned = {uid for plan in self.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
+        found = [h for h in found if h.uid in planned] or found
+        if len(found) > 1 and (not found[0].when or found[-1].when == found[-2].when):
+            raise Refusal(f"{series.name} has several structure sets: {listing(found)}. Leave out all but one.")
+        return found[-1] if found else None
+
+    def registrations(self, first_frame: str, second_frame: str) -> list[Header]:
+        """The rigid REGs that join two different frames, oldest first."""
+        wanted = {first_frame, second_frame}
+        return [h for h in self.of_kind("REG") if len(wanted) == 2 and wanted <= frames_of(h)]
+
+    def check_whole(self, series: Series, listed: Sequence[str], lister: Header | None, waivers: Waivers) -> list[str]:
+        """Refuses a series with a gap, or without the images that another object lists. Returns notes."""
+        check_same_patient(series.images)
+        lacking = set(listed) - series.uids
+        series.check_geometry(bool(lacking), vouched_for=set(listed) == series.uids)
+        notes = [f"{len(series.left_out)} localizers or images without a position were left out of {series.name}."]
+        notes = notes if series.left_out else []
+        if lacking and lister is not None:
+            fact = (
+                f"{series.name} lacks {len(lacking)} of the {len(set(listed))} slices that {lister.name} lists; "
+                f"it spans z = {series.z[0]:.1f} to {series.z[-1]:.1f} mm."
+            )
+            waiver = f"incomplete:{series.uid}"
+            if not waivers.allow_incomplete and waiver not in waivers.accepted:
+                raise Refusal(f"{fact} Resend the series, or accept it (--allow-incomplete, or release).", waiver)
+            notes.append(fact)
+        return notes
+
+    def check_undisputed(self, used: Sequence[Header], waivers: Waivers) -> None:
+        """Refuses while an object that is used, or that might have been, is in doubt."""
+        for header in self.damaged:
+            if header.patient_id == used[0].patient_id and (header.kind != "CT" or not header.series):
+                raise Refusal(f"Object {header.uid} cannot be read: {header.damage}. Resend it, or leave it out.")
+            if any(header.series == other.series for other in used):
+                raise Refusal(f"Slice {header.uid} cannot be read: {header.damage}. Resend it, or leave it out.")
+        disputed = sorted(header.digest for header in used if header.uid in self.conflicts)
+        waiver = f"conflict:{hashlib.sha256(str(disputed).encode()).hexdigest()}"
+        if disputed and waiver not in waivers.accepted:
+            example = next(header for header in used if header.uid in self.conflicts)
+            raise Refusal(
+                f"The same instance UID ({example.uid}, {example.kind}) came twice with different contents. "
+                "Give only the right one; on the node both are kept, and release takes the later.",
+                waiver,
+            )
+
+
+def frames_of(registration: Header) -> set[str]:
+    entries = registration.detail["items"]
+    return {registration.frame, *(entry["frame"] for entry in entries)} if entries else set()
+
+
+def listed_by(registration: Header, frame: str) -> list[str]:
+    return [uid for entry in registration.detail["items"] if entry["frame"] == frame for uid in entry["images"]]
+
+
+def listing(headers: Iterable[Header]) -> str:
+    return ", ".join(f"{h.name} ({h.uid})" if h.label else h.name for h in headers)
+
+
+def check_same_patient(headers: Sequence[Header]) -> list[str]:
+    """Refuses a link across patient IDs. Returns a note if only names or birth dates differ."""
+    for header in headers:
+        if header.patient_id != headers[0].patient_id:
+            raise Refusal(
+                f"{header.name} belongs to another patient: its patient ID is not that of {headers[0].name}. "
+                "Objects are never linked across patient IDs. Leave it out, or correct it at its source."
+            )
+    differing = sorted({header.kind for header in headers if header.patient != headers[0].patient})
+    if not differing:
+        return []
+    return [f"The patient's name or birth date in the {' and '.join(differing)} differs from the {headers[0].kind}'s."]

@@ -1,0 +1,153 @@
+"""What could run on a set of objects, decided from headers alone. `inspect` and the node share this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dicomnode.dicom.collection import Collection, check_same_patient, listing
+from dicomnode.dicom.course import Course, cbcts_of, link_course, recorded_fractions
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.planning import doses_by_plan
+from dicomnode.dicom.series import Series
+from dicomnode.dose.schedule import Schedule, count_fractions
+from dicomnode.errors import NotApplicable, Refusal
+from dicomnode.pipelines.settings import Settings
+
+Pipeline = Literal["synthesize", "accumulate"]
+
+
+@dataclass(frozen=True)
+class SynthesisCase:
+    ct: Series
+    structure_set: Header | None
+    notes: tuple[str, ...]
+
+    @property
+    def inputs(self) -> list[Header]:
+        return [*self.ct.images, *([self.structure_set] if self.structure_set else [])]
+
+
+@dataclass(frozen=True)
+class AccumulationCase:
+    course: Course
+    schedule: Schedule
+
+    @property
+    def inputs(self) -> list[Header]:
+        return self.course.inputs
+
+
+Case = SynthesisCase | AccumulationCase
+
+
+@dataclass(frozen=True)
+class Candidate:
+    pipeline: Pipeline
+    anchor: str  # the UID of the CT series or of the plan; the same however much else arrives
+    subject: str
+    trigger: Header  # the object that routes are matched against
+    orphaned: str = ""  # why it cannot run, for an object that links to nothing
+
+    def link(self, collection: Collection, settings: Settings) -> Case:
+        if self.orphaned:
+            raise Refusal(self.orphaned)
+        return link(collection, self.pipeline, self.anchor, settings)
+
+
+def candidates(collection: Collection) -> list[Candidate]:
+    found = [Candidate("synthesize", ct.uid, ct.name, ct.first) for ct in collection.cts()]
+    for header in collection.structure_sets():
+        if _is_orphan(collection, header):
+            found.append(Candidate("synthesize", header.uid, header.name, header, _no_ct(header)))
+    unclaimed = {series.uid: series for series in collection.cbcts()}
+    for anchor, doses in doses_by_plan(collection).items():
+        cbcts = cbcts_of(collection, doses[0])
+        subject = collection.by_uid.get(anchor, doses[0]).name
+        found.append(Candidate("accumulate", anchor, subject, cbcts[-1].first if cbcts else doses[0]))
+        for series in cbcts:
+            unclaimed.pop(series.uid, None)
+    for series in unclaimed.values():
+        reason = (
+            f"{series.name} links to no planned dose of its own patient ID: it is another patient's, or its REG or "
+            "the planning CT, structure set and dose are missing. Send them, or leave the CBCT out."
+        )
+        found.append(Candidate("accumulate", series.uid, series.name, series.first, reason))
+    return found
+
+
+def link(collection: Collection, pipeline: Pipeline, anchor: str, settings: Settings) -> Case:
+    if pipeline == "synthesize":
+        return link_synthesis(collection, collection.series[anchor], settings)
+    return link_accumulation(collection, anchor, settings)
+
+
+def only_case(collection: Collection, pipeline: Pipeline, settings: Settings) -> Case:
+    """For a command, whose input must be one case with nothing left over."""
+    found = [candidate for candidate in candidates(collection) if candidate.pipeline == pipeline]
+    runnable = [candidate for candidate in found if not candidate.orphaned]
+    if not runnable:
+        raise Refusal(
+            "The input has no CT to synthesise from. A CBCT, an enhanced CT or a phase of ours will not do."
+            if pipeline == "synthesize"
+            else "The input has no planned dose. Give the planning CT, RTSTRUCT, RTPLAN and RTDOSE, and the CBCTs."
+        )
+    for candidate in found:
+        if candidate.orphaned:
+            raise Refusal(candidate.orphaned)
+    if len(runnable) > 1:
+        what = "CT series" if pipeline == "synthesize" else "plans with a dose"
+        raise Refusal(f"The input has {len(found)} {what}: {', '.join(c.subject for c in found)}. Give only one.")
+    return runnable[0].link(collection, settings)
+
+
+def link_synthesis(collection: Collection, ct: Series, settings: Settings) -> SynthesisCase:
+    if ct.is_projection:
+        raise NotApplicable(f"{ct.name} is an average or a MIP, which already holds the motion. Give a static CT.")
+    phases = {other.phase_percent for other in collection.cts() if other.frame == ct.frame} - {None}
+    if ct.phase_percent is not None and len(phases) > 1:
+        raise NotApplicable(f"{ct.name} is one of {len(phases)} phases of a measured 4DCT, so none is synthesised.")
+    structure_set = collection.structure_set_on(ct)
+    listed = structure_set.detail["images"] if structure_set else []
+    notes = collection.check_whole(ct, listed, structure_set, settings.waivers)
+    case = SynthesisCase(ct, structure_set, ())
+    notes += check_same_patient(case.inputs)
+    collection.check_undisputed(case.inputs, settings.waivers)
+    return SynthesisCase(ct, structure_set, tuple(notes))
+
+
+def link_accumulation(collection: Collection, anchor: str, settings: Settings) -> AccumulationCase:
+    course = link_course(collection, anchor, settings.waivers)
+    plan = course.dose.plan
+    in_plan = plan.detail["fractions"][0] if plan and plan.detail["fractions"] else 0
+    planned = in_plan or settings.fractions
+    if not planned:
+        raise Refusal(
+            f"The number of fractions is unknown: {f'{plan.name} gives none' if plan else 'there is no RTPLAN'}. "
+            "Send the plan that the dose references, or give --fractions."
+        )
+    if plan and settings.fractions not in (None, planned):
+        raise Refusal(f"{plan.name} has {planned} fractions, but {settings.fractions} were given. Correct --fractions.")
+    try:
+        recorded = recorded_fractions(course)
+    except Refusal:
+        if settings.delivered is None:
+            raise
+        recorded = {}
+    days = [image.day for image in course.images]
+    return AccumulationCase(course, count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly))
+
+
+def _is_orphan(collection: Collection, structure_set: Header) -> bool:
+    try:
+        series = collection.series_of(structure_set)
+    except Refusal:
+        return False  # the cases of its several series say so
+    return series is None or series.frame != structure_set.frame
+
+
+def _no_ct(structure_set: Header) -> str:
+    return (
+        f"{listing([structure_set])} is drawn on a CT that is not here, or is in another frame of reference. "
+        "Send that CT, or leave the structure set out."
+    )

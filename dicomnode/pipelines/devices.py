@@ -1,0 +1,12 @@
+"""Where the computing happens."""
+
+import torch
+
+from dicomnode.errors import Refusal
+from dicomnode.pipelines.settings import Device
+
+
+def choose_device(wanted: Device) -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise Refusal("The device 'cuda' was asked for, but PyTorch finds no usable GPU. Use --device cpu or auto.")
+    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")

@@ -1,0 +1,74 @@
+"""Finished registrations kept on disk, so that a new CBCT costs one registration."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from pydicom import Dataset
+
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.geometry.volume import Volume
+from dicomnode.pipelines.staging import save_object, staged
+from dicomnode.registration.mesh import Mesh
+from dicomnode.registration.posterior import Posterior
+
+
+@dataclass(frozen=True, eq=False)
+class Fraction:
+    posterior: Posterior
+    objects: list[Dataset] | list[Path]
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FractionStore:
+    """A cache: each key holds the program's version, and deleting an entry costs only time."""
+
+    folder: Path
+
+    def __contains__(self, key: str) -> bool:
+        return (self.folder / key).exists()
+
+    def put(self, key: str, fraction: Fraction) -> None:
+        posterior = fraction.posterior
+        tensors = {"mode": posterior.mode, "samples": posterior.samples, "imaged": posterior.imaged.values}
+        described = {
+            "facts": fraction.facts,
+            "nodes": [axis.tolist() for axis in posterior.mesh.nodes.axes],
+            "imaged": [axis.tolist() for axis in posterior.imaged.grid.axes],
+            "matrix": posterior.to_scan.matrix.tolist(),
+            "frames": [posterior.to_scan.from_frame, posterior.to_scan.to_frame],
+            "correlation": posterior.correlation,
+        }
+        with staged(self.folder / key) as entry:
+            safetensors.torch.save_file({k: v.contiguous() for k, v in tensors.items()}, entry / "posterior.safetensors")
+            (entry / "fraction.json").write_text(json.dumps(described))
+            for dataset in fraction.objects:
+                save_object(dataset, entry)
+
+    def get(self, key: str, device: torch.device) -> Fraction:
+        entry = self.folder / key
+        tensors = safetensors.torch.load_file(entry / "posterior.safetensors", str(device))
+        described = json.loads((entry / "fraction.json").read_text())
+        planning, scan = described["frames"]
+
+        def grid(name: str) -> Grid:
+            x, y, z = map(np.array, described[name])
+            return Grid(x, y, z, planning)
+
+        posterior = Posterior(
+            Mesh(grid("nodes"), device),
+            tensors["mode"],
+            tensors["samples"],
+            Volume(tensors["imaged"], grid("imaged")),
+            RigidTransform(np.array(described["matrix"]), planning, scan),
+            described["correlation"],
+        )
+        return Fraction(posterior, sorted(entry.glob("*/*.dcm")), described["facts"])

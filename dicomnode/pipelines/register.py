@@ -1,0 +1,107 @@
+"""One pair of images."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of
+from dicomnode.dicom.course import couch_match
+from dicomnode.dicom.ct import read_ct
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.inputs import read_inputs
+from dicomnode.dicom.reg import read_match
+from dicomnode.dicom.rtstruct import read_structures
+from dicomnode.dicom.series import Series
+from dicomnode.dicom.writing import fingerprint
+from dicomnode.errors import Refusal
+from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.geometry.volume import Volume
+from dicomnode.pipelines.alignment import Alignment
+from dicomnode.pipelines.devices import choose_device
+from dicomnode.pipelines.image_files import SUFFIXES, read_image
+from dicomnode.pipelines.result import Result, digests, provenance
+from dicomnode.pipelines.settings import Progress, Settings, no_progress
+from dicomnode.registration.images import Reference
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    image: Volume
+    series: Series | None = None
+    headers: tuple[Header, ...] = ()
+    structure_set: Header | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path, role: str, scratch: Path) -> Side:
+        """A DICOM folder or zip with one series, or an image file. Only FIXED's structures are used."""
+        if path.name.lower().endswith(SUFFIXES):
+            return cls(read_image(path, role))
+        headers = read_inputs([path], scratch).require_readable()
+        collection = Collection(headers)
+        if len(collection.series) != 1:
+            raise Refusal(f"{role} must hold one CT series, and {path} has {len(collection.series)}.")
+        (series,) = collection.series.values()
+        structure_set = collection.structure_set_on(series) if role == "FIXED" else None
+        if role == "FIXED" and structure_set is None and (others := collection.structure_sets()):
+            raise Refusal(f"{others[0].name} is not drawn on {series.name}. Leave it out, or give its own CT.")
+        listed = structure_set.detail["images"] if structure_set else []
+        notes = collection.check_whole(series, listed, structure_set, Waivers(allow_incomplete=True))
+        collection.check_undisputed(headers, Waivers())
+        return cls(read_ct(series), series, tuple(headers), structure_set, tuple(notes))
+
+    @property
+    def inputs(self) -> list[Header]:
+        return [*(self.series.images if self.series else ()), *([self.structure_set] if self.structure_set else [])]
+
+
+@dataclass(frozen=True, eq=False)
+class Registration(Result):
+    alignment: Alignment
+
+
+def register(
+    fixed: Side, moving: Side, settings: Settings, points: np.ndarray | None = None, progress: Progress = no_progress
+) -> Registration:
+    device = choose_device(settings.device)
+    to_scan, match, notes = _start(fixed, moving)
+    inputs = [*fixed.inputs, *moving.inputs, *([match] if match else [])]
+    notes += [*fixed.notes, *moving.notes, *check_same_patient(inputs)]
+    structures = read_structures(fixed.structure_set, fixed.image.grid.z) if fixed.structure_set else []
+
+    progress("Registering", 0.1)
+    alignment = Alignment.of(Reference.of(fixed.image.to(device)), moving.image, to_scan, settings.samples, settings.seed)
+    progress("Propagating the structures", 0.8)
+    moved, cut_off = alignment.propagate(structures)
+    objects = []
+    if fixed.series and moving.series:
+        key = fingerprint(digests(inputs), settings.of("register"), device.type)
+        objects = alignment.objects(moved, fixed.series, moving.series, key)
+    elif moved:
+        notes.append("MOVING is not DICOM, so no structure set is written on it.")
+    summary = provenance("register", settings.of("register"), device.type, inputs) | {
+        "method": "elastic",
+        "start": "REG" if match else "same frame" if to_scan else "rigid match",
+        "rigid_matrix": alignment.posterior.to_scan.matrix.round(6).tolist(),
+        **alignment.checks(),
+        "cut_off": cut_off,
+        "notes": notes,
+    }
+    located = None if points is None else alignment.located(points)
+    return Registration(summary, inputs[0] if inputs else None, objects, located, alignment)
+
+
+def _start(fixed: Side, moving: Side) -> tuple[RigidTransform | None, Header | None, list[str]]:
+    frames = fixed.image.grid.frame, moving.image.grid.frame
+    if frames[0] == frames[1]:
+        return RigidTransform.identity(*frames), None, []
+    if moving.series is None:
+        return None, None, []
+    collection = Collection([*fixed.headers, *moving.headers])
+    match, notes = couch_match(collection, moving.series, frames[0])
+    if match is None and any(frames_of(header) for header in collection.of_kind("REG")):
+        notes.append("No REG here joins the two images, so a rigid match was the start.")
+    return (read_match(match, *frames) if match else None), match, notes

@@ -1,0 +1,68 @@
+"""Every parameter of the pipelines. A command's options and a route's `settings` both end up here."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dicomnode.dicom.collection import Waivers
+from dicomnode.errors import Refusal
+
+InputState = Literal["exhale", "mid", "inhale"]
+Device = Literal["auto", "cpu", "cuda"]
+Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is
+
+
+def no_progress(doing: str, share: float) -> None:
+    """For callers that show nothing."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    device: Device = "auto"
+    seed: int = Field(0, ge=0, lt=2**32)
+    allow_incomplete: bool = False
+    accepted: tuple[str, ...] = ()
+
+    # synthesize
+    diaphragm_mm: float | None = Field(None, ge=0, le=40)
+    input_state: InputState | None = None
+    phases: int = Field(10, ge=2, le=50)
+    model: str = "population"
+    targets: tuple[str, ...] = ()
+
+    # accumulate and register
+    fractions: int | None = Field(None, ge=1, le=200)
+    delivered: int | None = Field(None, ge=1, le=200)
+    spread_evenly: bool = False
+    samples: int = Field(64, ge=8, le=1024)
+
+    @classmethod
+    def checked(cls, **values: Any) -> "Settings":
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise Refusal(f"A setting is out of range. {explain(error)}") from error
+
+    @property
+    def waivers(self) -> Waivers:
+        return Waivers(self.allow_incomplete, self.accepted)
+
+    def of(self, pipeline: str) -> dict[str, Any]:
+        """The values that can change that pipeline's result."""
+        return self.model_dump(mode="json", include=_PARAMETERS[pipeline])
+
+
+_PARAMETERS = {
+    "synthesize": {"diaphragm_mm", "input_state", "phases", "model", "targets"},
+    "accumulate": {"fractions", "delivered", "spread_evenly", "samples", "seed"},
+    "register": {"samples", "seed"},
+}
+
+
+def explain(error: ValidationError) -> str:
+    return " ".join(
+        f"{'.'.join(map(str, fault['loc'])) or 'Configuration'}: {fault['msg'].removeprefix('Value error, ')}."
+        for fault in error.errors()
+    )

@@ -1,0 +1,175 @@
+"""A static CT to a 4DCT, with its structures on every phase."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from pydicom import Dataset
+
+from dicomnode.dicom.ct import derived_images, read_ct, write_ct
+from dicomnode.dicom.header import parse
+from dicomnode.dicom.rtstruct import read_structures, write_structures
+from dicomnode.dicom.series import Series
+from dicomnode.dicom.writing import fingerprint
+from dicomnode.errors import Refusal
+from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.volume import Volume
+from dicomnode.motion.anatomy import Thorax
+from dicomnode.motion.breathing import Breathing, state_at
+from dicomnode.motion.continuation import continue_motion
+from dicomnode.pipelines.cases import SynthesisCase
+from dicomnode.pipelines.devices import choose_device
+from dicomnode.pipelines.models import load_model, model_bytes
+from dicomnode.pipelines.result import Result, digests, provenance
+from dicomnode.pipelines.settings import Progress, Settings, no_progress
+
+FIRST_SERIES_NUMBER = 4000
+STATES = {"exhale": 0.0, "mid": 0.5, "inhale": 1.0}
+TUMOUR = re.compile(r"gtv|tumou?r|lesion|nodule", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Synthesis(Result):
+    breathing: Breathing
+    targets: list[Structure]
+    envelopes: list[Structure]
+
+
+def synthesize(
+    case: SynthesisCase, settings: Settings, points: np.ndarray | None = None, progress: Progress = no_progress
+) -> Synthesis:
+    device, weights = choose_device(settings.device), model_bytes(settings.model)
+    model = load_model(weights)
+    progress("Finding the lungs", 0.0)
+    ct = read_ct(case.ct).to(device)
+    thorax = Thorax.of(ct)
+    ct_state, state_source = _input_state(case.ct, settings)
+    structures = read_structures(case.structure_set, ct.grid.z) if case.structure_set else []
+    targets = _targets(structures, settings.targets)
+
+    progress("Modelling the motion", 0.1)
+    diaphragm_mm = model.typical_excursion_mm if settings.diaphragm_mm is None else settings.diaphragm_mm
+    in_lungs = model.in_lungs(thorax.grid.points().numpy()[thorax.lungs])
+    breathing = Breathing(ct, thorax, continue_motion(thorax, in_lungs, diaphragm_mm, device), ct_state)
+    phases = [100 * k / settings.phases for k in range(settings.phases)]
+    envelopes = [
+        breathing.envelope(target, _envelope_of(target, k, len(targets)), [state_at(p) for p in phases])
+        for k, target in enumerate(targets, 1)
+    ]
+
+    amplitude_source = "the population's median" if settings.diaphragm_mm is None else "given"
+    derivation = (
+        f"Synthetic: a prediction, not a measurement. Research use only. Population motion model; diaphragm "
+        f"excursion {diaphragm_mm:g} mm ({amplitude_source}); input state {ct_state:.2f} of a breath ({state_source})."
+    )
+    notes = [*case.notes, *([] if targets else ["No ROI is a GTV or is named as a tumour, so there is no envelope."])]
+    summary = provenance("synthesize", settings.of("synthesize"), device.type, case.inputs) | {
+        "synthetic": True,
+        "diaphragm_mm": diaphragm_mm,
+        "diaphragm_source": amplitude_source,
+        "input_state": round(ct_state, 3),
+        "input_state_source": state_source,
+        "lung_volume_cc": round(thorax.lung_volume_cc),
+        "phases": phases,
+        "structures": _motions(breathing, structures, dict(zip(targets, envelopes, strict=True))),
+        "notes": notes,
+    }
+    key = fingerprint(digests(case.inputs), settings.of("synthesize"), hashlib.sha256(weights).hexdigest(), device.type)
+    objects = _objects(case, breathing, structures, envelopes, phases, key, derivation, progress)
+    paths = None if points is None else _paths(breathing, points, phases)
+    return Synthesis(summary, case.ct.first, objects, paths, breathing, targets, envelopes)
+
+
+def _input_state(ct: Series, settings: Settings) -> tuple[float, str]:
+    if settings.input_state is not None:
+        return STATES[settings.input_state], "given"
+    if ct.is_breath_hold:
+        raise Refusal(
+            f"{ct.name} is described as a breath-hold scan, which is not a phase of free breathing. "
+            "To go on, say which state is nearest with --input-state."
+        )
+    if ct.phase_percent is not None:
+        return state_at(ct.phase_percent), "from the series description"
+    return STATES["mid"], "assumed: a free-breathing CT has no known state"
+
+
+def _targets(structures: Sequence[Structure], names: Sequence[str]) -> list[Structure]:
+    solid = [structure for structure in structures if structure.has_volume]
+    if unknown := set(names) - {structure.name for structure in solid}:
+        raise Refusal(f"No ROI with contours is named {sorted(unknown)}. There are: {[s.name for s in solid]}.")
+    if names:
+        return [structure for structure in solid if structure.name in names]
+    # An IGTV or ITV holds motion already, and Lung-GTV is lung.
+    static = [s for s in solid if not re.match(r"i[gc]?tv|lungs?\W*(_[lr])?\s*(-|minus|sub)", s.name, re.IGNORECASE)]
+    gross = [s for s in static if s.kind == "GTV" or (s.kind not in ("CTV", "PTV") and TUMOUR.match(s.name))]
+    return gross or [s for s in static if s.kind == "CTV"]
+
+
+def _envelope_of(target: Structure, number: int, count: int) -> Structure:
+    kind = "CTV" if target.kind == "CTV" else "GTV"
+    return Structure(f"I{kind}{number if count > 1 else ''}^synth", target.frame, kind=kind, colour=(255, 128, 0))
+
+
+def _motions(
+    breathing: Breathing, structures: Sequence[Structure], envelopes: dict[Structure, Structure]
+) -> dict[str, Any]:
+    motions: dict[str, Any] = {}
+    for structure in structures:
+        if structure.is_anatomy and structure.has_volume:
+            travel = breathing.travel_mm(structure.interior().to(breathing.ct.device)).mean(0).tolist()
+            motions[structure.name] = {"motion_mm": {a: round(v, 2) for a, v in zip("xyz", travel, strict=True)}}
+            if structure in envelopes:
+                motions[structure.name]["envelope"] = envelopes[structure].name
+    return motions
+
+
+def _paths(breathing: Breathing, points: np.ndarray, phases: Sequence[float]) -> list[dict[str, float]]:
+    start = breathing.ct.values.new_tensor(points)
+    return [
+        {"phase": phase, "x": x, "y": y, "z": z}
+        for phase in phases
+        for x, y, z in breathing.forward(state_at(phase))(start).tolist()
+    ]
+
+
+def _objects(
+    case: SynthesisCase,
+    breathing: Breathing,
+    structures: Sequence[Structure],
+    envelopes: Sequence[Structure],
+    phases: Sequence[float],
+    key: str,
+    derivation: str,
+    progress: Progress,
+) -> Iterator[Dataset]:
+    """One phase at a time, so that only the running average and MIP stay in memory."""
+    like = parse(case.ct.first.path)
+
+    def series(number: int, name: str, image: Volume, drawn: Sequence[Structure]) -> Iterator[Dataset]:
+        label, own_key = f"SYNTH 4D, {name}", f"{key} {number}"
+        yield from write_ct(image, case.ct, own_key, label, FIRST_SERIES_NUMBER + number, derivation)
+        if drawn:
+            images = derived_images(case.ct, own_key)
+            yield write_structures(drawn, images, like, own_key, label, FIRST_SERIES_NUMBER + 100 + number, derivation)
+
+    states = [state_at(phase) for phase in phases]
+    total, brightest = torch.zeros_like(breathing.ct.values), torch.full_like(breathing.ct.values, -torch.inf)
+    distinct = list(dict.fromkeys(states))
+    for done, state in enumerate(distinct):
+        progress("Writing the phases", 0.2 + 0.8 * done / (len(distinct) + 1))
+        image, drawn = breathing.image(state), breathing.structures(structures, state)
+        torch.maximum(brightest, image.values, out=brightest)
+        for number in np.flatnonzero(np.equal(states, state)).tolist():
+            total += image.values
+            yield from series(number, f"{phases[number]:.1f}%", image, drawn)
+
+    progress("Writing the average and the MIP", 0.9)
+    drawn = [*breathing.structures(structures, round(float(np.mean(states)), 9)), *envelopes]
+    yield from series(len(phases), "AVG", Volume(total / len(phases), breathing.ct.grid), drawn)
+    yield from series(len(phases) + 1, "MIP", Volume(brightest, breathing.ct.grid), drawn)

@@ -1,0 +1,128 @@
+"""The reports' pictures, as data URLs, so that a report is one file."""
+
+import base64
+from collections.abc import Sequence
+from io import BytesIO
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+
+from dicomnode.dose.bands import Band
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.volume import Volume
+from dicomnode.pipelines.accumulate import DeliveredDose
+from dicomnode.pipelines.register import Registration
+from dicomnode.pipelines.synthesize import Synthesis
+
+BLUE, ORANGE = "#0072b2", "#e69f00"  # told apart with any colour vision
+# The axis that a plane cuts, and what its horizontal and vertical axes are.
+PLANES = {
+    "Axial": (2, "right \N{LEFT RIGHT ARROW} left, x (mm)", "posterior \N{LEFT RIGHT ARROW} anterior, y (mm)"),
+    "Coronal": (1, "right \N{LEFT RIGHT ARROW} left, x (mm)", "inferior \N{LEFT RIGHT ARROW} superior, z (mm)"),
+    "Sagittal": (0, "anterior \N{LEFT RIGHT ARROW} posterior, y (mm)", "inferior \N{LEFT RIGHT ARROW} superior, z (mm)"),
+}
+
+
+class Cut:
+    """One plane through a point, within a box."""
+
+    def __init__(self, plane: str, through: np.ndarray, box: Grid) -> None:
+        self.plane, self._axis = plane, PLANES[plane][0]
+        axes = list(Grid.covering(box.low, box.high, 1.0, box.frame).axes)
+        axes[self._axis] = np.array([through[self._axis]], float)
+        self.grid = Grid(axes[0], axes[1], axes[2], box.frame)
+        self._across, self._up = (axis for k, axis in enumerate(axes) if k != self._axis)
+
+    def values(self, volume: Volume) -> np.ndarray:
+        points = self.grid.points(volume.device)
+        return volume.sample(points, np.nan).cpu().numpy().squeeze(2 - self._axis)
+
+    def show(self, axes: Axes, volume: Volume, low: float, high: float, colours: str = "gray") -> AxesImage:
+        extent = (self._across[0], self._across[-1], self._up[0], self._up[-1])
+        image = axes.imshow(self.values(volume), colours, vmin=low, vmax=high, origin="lower", extent=extent)
+        axes.yaxis.set_inverted(self.plane == "Axial")
+        axes.set(xlabel=PLANES[self.plane][1], ylabel=PLANES[self.plane][2])
+        return image
+
+    def outline(self, axes: Axes, volume: Volume, level: float, colour: str) -> None:
+        values = np.nan_to_num(self.values(volume), nan=level - 1)
+        if values.max() > level:
+            axes.contour(self._across, self._up, values, [level], colors=colour, linewidths=0.9)
+
+
+def dvh_band(band: Band, top_gy: float, word: str) -> str:
+    figure = Figure(figsize=(3.6, 2.5))
+    figure.subplots_adjust(0.17, 0.19, 0.97, 0.97)
+    axes, dose = figure.subplots(), np.linspace(0, top_gy, 400)
+    percent = 100 / band.planned.volume_cc[0]
+    low, high = band.volumes_cc(dose)
+    axes.fill_between(dose, low * percent, high * percent, color=BLUE, alpha=0.3, linewidth=0, label="95% band")
+    axes.plot(dose, band.delivered.volume_at(dose) * percent, color=BLUE, linewidth=1, label=word)
+    axes.plot(dose, band.planned.volume_at(dose) * percent, "k--", linewidth=1, label="planned")
+    axes.set(xlabel="Dose (Gy)", ylabel="Volume (%)", xlim=(0, top_gy), ylim=(0, 102))
+    axes.legend(fontsize=7, frameon=False, loc="lower left" if band.planned.mean_gy > top_gy / 2 else "upper right")
+    return _data_url(figure)
+
+
+def dose_difference(result: DeliveredDose) -> str:
+    grid = result.planned.grid
+    difference = Volume(result.delivered.values - result.planned.values, grid)
+    hot = grid.points(result.planned.device)[result.planned.values >= 0.9 * result.planned.values.max()]
+    limit = max(float(difference.values.abs().max()) * 0.7, 0.02 * float(result.planned.values.max()), 1e-3)
+    figure, (row,) = _panels(1, 3)
+    for axes, plane in zip(row, PLANES, strict=True):
+        cut = Cut(plane, hot.mean(0).cpu().numpy(), grid)
+        cut.show(axes, result.ct, -600, 600)
+        image = cut.show(axes, difference, -limit, limit, "RdBu_r")
+        image.set_alpha(np.nan_to_num(np.abs(cut.values(difference)) / limit * 2).clip(0, 0.85))
+        axes.set_title(plane)
+    figure.colorbar(image, ax=row, label="Difference from the plan (Gy)", shrink=0.8)
+    return _data_url(figure)
+
+
+def breathing_extremes(result: Synthesis) -> str:
+    breathing = result.breathing
+    grid = breathing.thorax.grid
+    if result.targets:
+        centre = result.targets[0].interior().mean(0).numpy()
+    else:
+        low, high = grid.box_of(breathing.thorax.lungs)
+        centre = low + (high - low) * [0.25, 0.6, 0.5]
+    figure, rows = _panels(2, 2)
+    for column, (name, state) in enumerate((("end-exhale", 0.0), ("end-inhale", 1.0))):
+        image, targets = breathing.image(state), breathing.structures(result.targets, state)
+        for row, plane in zip(rows, ("Coronal", "Sagittal"), strict=True):
+            cut = Cut(plane, centre, grid)
+            cut.show(row[column], image, -1000, 400)
+            for structures, colour in ((result.envelopes, ORANGE), (targets, "#56b4e9")):
+                for structure in (s for s in structures if s.has_volume):
+                    cut.outline(row[column], structure.solid, 0.0, colour)
+            row[column].set_title(f"{plane}, {name}")
+    return _data_url(figure)
+
+
+def before_and_after(result: Registration) -> str:
+    alignment = result.alignment
+    box, to_scan = alignment.posterior.mesh.nodes, alignment.posterior.to_scan
+    figure, rows = _panels(2, 3)
+    for row, name, field in zip(rows, ("rigid", "deformed"), (alignment.field.scaled(0), alignment.field), strict=True):
+        for axes, plane in zip(row, PLANES, strict=True):
+            cut = Cut(plane, (box.low + box.high) / 2, box)
+            cut.show(axes, field.then(to_scan).pull(alignment.scan.image, cut.grid, np.nan), -700, 600)
+            for level in (-400, 250):
+                cut.outline(axes, alignment.reference.image, level, ORANGE)
+            axes.set_title(f"{plane}, {name}")
+    return _data_url(figure)
+
+
+def _panels(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
+    figure = Figure(figsize=(11, 3.9 * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False).tolist()
+
+
+def _data_url(figure: Figure) -> str:
+    picture = BytesIO()
+    figure.savefig(picture, format="png", dpi=100)
+    return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()

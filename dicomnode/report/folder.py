@@ -1,0 +1,28 @@
+"""The result folder: dicom/, summary.json, report.html and, where there are any, points and a field."""
+
+import csv
+import json
+from pathlib import Path
+
+from dicomnode.pipelines.image_files import write_field
+from dicomnode.pipelines.register import Registration
+from dicomnode.pipelines.result import Result
+from dicomnode.pipelines.staging import save_object
+from dicomnode.report.html import render
+
+
+def write_result(result: Result, folder: Path) -> None:
+    """Into a folder from `staged`, which makes it appear whole or not at all."""
+    (folder / "dicom").mkdir()
+    for dataset in result.objects:
+        save_object(dataset, folder / "dicom")
+    summary = json.dumps(result.summary, indent=2, ensure_ascii=False, allow_nan=False)
+    (folder / "summary.json").write_text(summary + "\n", encoding="utf-8")
+    (folder / "report.html").write_text(render(result), encoding="utf-8")
+    if result.points:
+        with (folder / "points.csv").open("w", newline="") as stream:
+            table = csv.writer(stream)
+            table.writerow(result.points[0])
+            table.writerows([f"{value:.7g}" for value in row.values()] for row in result.points)
+    if isinstance(result, Registration):
+        write_field(result.alignment.field.then(result.alignment.posterior.to_scan), folder / "field.mha")

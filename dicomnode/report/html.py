@@ -1,0 +1,33 @@
+"""report.html: one file that loads nothing from anywhere."""
+
+from typing import Any
+
+import jinja2
+
+from dicomnode.pipelines.accumulate import DeliveredDose
+from dicomnode.pipelines.register import Registration
+from dicomnode.pipelines.result import Result
+from dicomnode.pipelines.synthesize import Synthesis
+from dicomnode.report import figures
+
+
+def render(result: Result) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dicomnode.report"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["number"] = lambda value, digits=2: "unknown" if value is None else f"{value:.{digits}f}"
+    environment.filters["percent"] = lambda value: "unknown" if value is None else f"{value:.0%}"
+    template = environment.get_template(f"{result.summary['pipeline']}.html")
+    return template.render(summary=result.summary, patient=result.patient, **_pictures(result))
+
+
+def _pictures(result: Result) -> dict[str, Any]:
+    if isinstance(result, DeliveredDose):
+        word = "delivered" if result.summary["fractions"]["delivered"] else "projected"
+        top_gy = 1.05 * max(float(result.planned.values.max()), 1e-3)
+        bands = {band.region.structure.name: figures.dvh_band(band, top_gy, word) for band in result.bands}
+        return {"word": word, "bands": bands, "picture": figures.dose_difference(result)}
+    if isinstance(result, Synthesis):
+        return {"picture": figures.breathing_extremes(result)}
+    assert isinstance(result, Registration)
+    return {"picture": figures.before_and_after(result)}
