@@ -8,6 +8,8 @@ class Refusal(Exception):
     accept the risk: it names exactly what `release` would accept.
     """
 
+    state = "held"
+
     def __init__(self, message: str, waiver: str = "") -> None:
         super().__init__(message)
         self.waiver = waiver
@@ -16,6 +18,10 @@ class Refusal(Exception):
 class NotApplicable(Refusal):
     """Nothing is wrong with the input, but it is not work for this pipeline (a pelvis has no lungs)."""
 
+    state = "skipped"
+
 
 class Waiting(Refusal):
     """What is missing comes in the normal run of things (a planning set before its first CBCT)."""
+
+    state = "waiting"

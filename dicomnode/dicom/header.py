@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -65,10 +66,19 @@ class Header:
         return KINDS.get(self.sop_class, "")
 
     @property
+    def kind_name(self) -> str:
+        return self.kind or uid.UID(self.sop_class).name or "Object"
+
+    @property
     def name(self) -> str:
         """For messages."""
-        kind = self.kind or uid.UID(self.sop_class).name or "object"
-        return f"{kind} '{self.label or self.uid}'"
+        return f"{self.kind_name} '{self.label or self.uid}'"
+
+
+def silence_pydicom() -> None:
+    """For a program's start. pydicom's complaints quote the values, which may name a patient."""
+    warnings.filterwarnings("ignore", module="pydicom")
+    logging.getLogger("pydicom").disabled = True
 
 
 def text(dataset: Dataset, keyword: str) -> str:
@@ -100,9 +110,7 @@ def parse(source: Path | str | BytesIO) -> Dataset:
     dataset = pydicom.dcmread(source, force=True)
     if "TransferSyntaxUID" not in dataset.file_meta:  # no preamble or file meta, as from Monaco and XiO
         implicit = dataset.original_encoding[0]
-        dataset.file_meta.TransferSyntaxUID = (
-            uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-        )
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
     return dataset
 
 
@@ -116,17 +124,16 @@ def read_header(content: bytes, path: Path) -> Header | None:
     start = 144 + int.from_bytes(content[140:144], "little") if content[128:132] == b"DICM" else 0
     known: dict[str, Any] = {"path": str(path), "digest": hashlib.sha256(content[start:]).hexdigest()}
     try:
-        with warnings.catch_warnings(action="ignore"):
-            dataset = parse(BytesIO(content))
-            cut = any(_is_cut_short(element) for element in dataset.elements())
-            known |= _identity(dataset)
-            kind = KINDS.get(known["sop_class"], "")
-            if dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
-                return None
-            absent = [k for k in ("SOPClassUID", "SOPInstanceUID", *REQUIRED.get(kind, ())) if k not in dataset]
-            if cut or absent:
-                return Header(**known, damage="it is truncated" + (f" or lacks {absent[0]}" if absent else ""))
-            return Header(**known | (_DETAILS[kind](dataset) if kind else {}))
+        dataset = parse(BytesIO(content))
+        cut = any(_is_cut_short(element) for element in dataset.elements())
+        known |= _identity(dataset)
+        kind = KINDS.get(known["sop_class"], "")
+        if dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
+            return None
+        absent = [k for k in ("SOPClassUID", "SOPInstanceUID", *REQUIRED.get(kind, ())) if k not in dataset]
+        if cut or absent:
+            return Header(**known, damage="it is truncated" + (f" or lacks {absent[0]}" if absent else ""))
+        return Header(**known | (_DETAILS[kind](dataset) if kind else {}))
     except Exception as error:  # pydicom has no one exception for malformed bytes
         return Header(**known, damage=f"it is truncated or malformed ({type(error).__name__})")
 
@@ -271,7 +278,11 @@ def _registration(dataset: Dataset) -> dict[str, Any]:
         )
     if not entries and "DeformableRegistrationSequence" not in dataset:
         return {"damage": "it is truncated or lacks RegistrationSequence"}
-    return {"label": text(dataset, "ContentLabel"), "when": _when(dataset, "Content"), "detail": {"items": entries}}
+    return {
+        "label": text(dataset, "ContentLabel"),
+        "when": _when(dataset, "Content"),
+        "detail": {"items": entries},
+    }
 
 
 def _record(dataset: Dataset) -> dict[str, Any]:

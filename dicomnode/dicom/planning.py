@@ -50,7 +50,9 @@ def plan_dose(collection: Collection, doses: Sequence[Header]) -> PlanDose:
         raise Refusal(f"{doses[0].name} is a {doses[0].detail['summation']} dose. Export the plan's total dose.")
     given = sorted(number for dose in beams for number in dose.detail["beams"])
     if plan is None or given != plan.detail["beams"]:
-        expected = "the plan is not here to say which it has" if plan is None else f"the plan has {plan.detail['beams']}"
+        expected = (
+            "the plan is not here to say which it has" if plan is None else f"the plan has {plan.detail['beams']}"
+        )
         raise Refusal(f"There are doses for beams {given}, and {expected}. Export the plan's total dose.")
     return PlanDose(tuple(beams), plan)
 

@@ -28,7 +28,8 @@ def read_match(header: Header, from_frame: str, to_frame: str) -> RigidTransform
 
 def matrix_item(matrix: np.ndarray) -> Dataset:
     return item(
-        FrameOfReferenceTransformationMatrixType="RIGID", FrameOfReferenceTransformationMatrix=decimals(matrix)
+        FrameOfReferenceTransformationMatrixType="RIGID",
+        FrameOfReferenceTransformationMatrix=decimals(matrix),
     )
 
 

@@ -17,7 +17,8 @@ from dicomnode.errors import Refusal
 CBCT_MODELS = re.compile(r"patient verification|cone.?beam|- PVA|XVI|CBCT", re.IGNORECASE)
 PROJECTION = re.compile(r"(?<![a-z])(ave|avg|average|aveip|aip|mean|mip|maxip|minip)(?![a-z])", re.IGNORECASE)
 BREATH_HOLD = re.compile(
-    r"(?<![a-z])(v?d[ie]bh|e?[ie]bh|bh|di|breath.?hold|apn[oe]+a|insp(iration|iratory)?)(?![a-z])", re.IGNORECASE
+    r"(?<![a-z])(v?d[ie]bh|e?[ie]bh|bh|di|breath.?hold|apn[oe]+a|insp(iration|iratory)?)(?![a-z])",
+    re.IGNORECASE,
 )
 PERCENTAGE = re.compile(r"(?<![\d.])(\d{1,3}(?:[.,]\d+)?)\s*%\s*(in(?![a-z])|ex(?![a-z]))?", re.IGNORECASE)
 # Iterative reconstruction and dose reduction are given in percent too.

@@ -33,9 +33,7 @@ class Band:
         return _bounds(drawn, self.delivered.volume_at(dose_gy))
 
 
-def dvh_bands(
-    regions: Sequence[Region], planned: Volume, delivered: Volume, samples: Iterable[Volume]
-) -> list[Band]:
+def dvh_bands(regions: Sequence[Region], planned: Volume, delivered: Volume, samples: Iterable[Volume]) -> list[Band]:
     """For each region that has any part in the dose grid."""
     bands = [Band(r, r.dvh(planned), r.dvh(delivered), []) for r in regions if r.coverage]
     for dose in samples:

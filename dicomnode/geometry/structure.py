@@ -61,10 +61,7 @@ class Structure:
                 runs[-1].append(plane)
             else:
                 runs.append([plane])
-        return [
-            (run[0].z - step_at(run[0].z - 0.1) / 2, run, run[-1].z + step_at(run[-1].z + 0.1) / 2)
-            for run in runs
-        ]
+        return [(run[0].z - step_at(run[0].z - 0.1) / 2, run, run[-1].z + step_at(run[-1].z + 0.1) / 2) for run in runs]
 
     @cached_property
     def solid(self) -> Volume:
@@ -108,9 +105,7 @@ class Structure:
             limits = np.r_[bottom, (heights[1:] + heights[:-1]) / 2, top]
             for plane, lower, upper in zip(run, limits[:-1], limits[1:], strict=True):
                 share = np.diff(faces.clip(lower, upper)) / np.diff(faces)
-                values[share > 0] += share[share > 0, None, None] * polygons.coverage(
-                    plane.polygons, grid.x, grid.y
-                )
+                values[share > 0] += share[share > 0, None, None] * polygons.coverage(plane.polygons, grid.x, grid.y)
         return Volume.from_numpy(values, grid)
 
     def outlining(self, volume: Volume, level: float = 0.5, slices: np.ndarray | None = None) -> Structure:

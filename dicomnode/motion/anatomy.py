@@ -108,9 +108,7 @@ def _find_spine(hu: np.ndarray, body: np.ndarray, lungs: np.ndarray, grid: Grid)
     return np.asarray((core | (near & vertebrae)) & body & ~lungs)
 
 
-def _find_cavity(
-    hu: np.ndarray, body: np.ndarray, lungs: np.ndarray, spine: np.ndarray, grid: Grid
-) -> np.ndarray:
+def _find_cavity(hu: np.ndarray, body: np.ndarray, lungs: np.ndarray, spine: np.ndarray, grid: Grid) -> np.ndarray:
     """The convex hull of the lungs, carried down into the abdomen, inside the wall and its bones."""
     cavity, above = np.zeros_like(lungs), np.zeros_like(lungs[0])
     for k in reversed(range(len(lungs))):

@@ -47,9 +47,7 @@ class SlidingMotion:
         return Volume(slide.jacobian().values * swelling.values, slide.grid)
 
 
-def continue_motion(
-    thorax: Thorax, in_lungs: np.ndarray, diaphragm_mm: float, device: torch.device
-) -> SlidingMotion:
+def continue_motion(thorax: Thorax, in_lungs: np.ndarray, diaphragm_mm: float, device: torch.device) -> SlidingMotion:
     """`in_lungs` is the (n, 3) displacement per mm of excursion at the voxels of the lung mask."""
     grid, lungs = thorax.grid, thorax.lungs
     step = float(grid.spacing[0])

@@ -50,7 +50,10 @@ class DeliveredDose(Result):
 
 
 def accumulate(
-    case: AccumulationCase, settings: Settings, store: FractionStore | None = None, progress: Progress = no_progress
+    case: AccumulationCase,
+    settings: Settings,
+    store: FractionStore | None = None,
+    progress: Progress = no_progress,
 ) -> DeliveredDose:
     course, schedule, device = case.course, case.schedule, choose_device(settings.device)
     progress("Reading the planning set", 0.0)
@@ -75,15 +78,24 @@ def accumulate(
 
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
         "label": _label(schedule),
-        "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
+        "fractions": {
+            "planned": schedule.planned,
+            "delivered": schedule.delivered,
+            "imaged": len(course.images),
+        },
         "fractions_source": schedule.source,
         "cbcts": [f.facts | {"fractions": n} for f, n in zip(fractions, schedule.counts, strict=True)],
         "structures": _structures(regions, bands, schedule, accumulation.imaged_share(), beyond_grid),
         "notes": [*_warnings(course, schedule), *course.notes, *ASSUMPTIONS],
     }
     key = fingerprint(digests(case.inputs), settings.of("accumulate"), device.type)
-    objects = [*(o for f in fractions for o in f.objects), *_plan_and_dose(case, delivered, bands, fractions, key)]
-    return DeliveredDose(summary, course.ct.first, objects, None, reference.image, accumulation.planned, delivered, bands)
+    objects = [
+        *(o for f in fractions for o in f.objects),
+        *_plan_and_dose(case, delivered, bands, fractions, key),
+    ]
+    return DeliveredDose(
+        summary, course.ct.first, objects, None, reference.image, accumulation.planned, delivered, bands
+    )
 
 
 def _fraction(
@@ -147,7 +159,9 @@ def _structures(
             planned, value = (band.planned.metric(metric), band.delivered.metric(metric)) if band else (None, None)
             low, high = band.interval(metric) if band else (None, None)
             values = {"delivered": value} if schedule.delivered else {"delivered": None, "projected": value}
-            metrics[metric] = {k: rounded(v) for k, v in {"planned": planned, **values, "low": low, "high": high}.items()}
+            metrics[metric] = {
+                k: rounded(v) for k, v in {"planned": planned, **values, "low": low, "high": high}.items()
+            }
         found[region.structure.name] = {
             "volume_cc": rounded(region.volume_cc),
             "coverage": rounded(region.coverage),
@@ -163,9 +177,18 @@ def _plan_and_dose(
 ) -> tuple[Dataset, Dataset]:
     course, label = case.course, _label(case.schedule)
     like = parse(course.ct.first.path)
-    description = " ".join(["Holds an accumulated dose and cannot be treated.", *_warnings(course, case.schedule), NOTICE])
+    description = " ".join(
+        ["Holds an accumulated dose and cannot be treated.", *_warnings(course, case.schedule), NOTICE]
+    )
     plan = write_plan(
-        like, course.structure_set, course.dose.plan, case.schedule.total, key, label, SERIES_NUMBER, description[:1024]
+        like,
+        course.structure_set,
+        course.dose.plan,
+        case.schedule.total,
+        key,
+        label,
+        SERIES_NUMBER,
+        description[:1024],
     )
     if not all(image.positioned for image in course.images):
         label += ", ideal setup assumed"

@@ -40,7 +40,9 @@ class Alignment:
     field: DisplacementField  # the mode, within the reference's frame
 
     @classmethod
-    def of(cls, reference: Reference, image: Volume, to_scan: RigidTransform | None, samples: int, seed: int) -> Alignment:
+    def of(
+        cls, reference: Reference, image: Volume, to_scan: RigidTransform | None, samples: int, seed: int
+    ) -> Alignment:
         """Without a recorded position, from a rigid match."""
         scan = Scan.of(image.to(reference.image.device))
         to_scan = to_scan or match_rigidly(reference, scan)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 from dicomnode.dicom.collection import Collection, check_same_patient, listing
 from dicomnode.dicom.course import Course, cbcts_of, link_course, recorded_fractions
@@ -12,9 +11,7 @@ from dicomnode.dicom.planning import doses_by_plan
 from dicomnode.dicom.series import Series
 from dicomnode.dose.schedule import Schedule, count_fractions
 from dicomnode.errors import NotApplicable, Refusal
-from dicomnode.pipelines.settings import Settings
-
-Pipeline = Literal["synthesize", "accumulate"]
+from dicomnode.pipelines.settings import Pipeline, Settings
 
 
 @dataclass(frozen=True)
@@ -135,7 +132,9 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
             raise
         recorded = {}
     days = [image.day for image in course.images]
-    return AccumulationCase(course, count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly))
+    return AccumulationCase(
+        course, count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly)
+    )
 
 
 def _is_orphan(collection: Collection, structure_set: Header) -> bool:

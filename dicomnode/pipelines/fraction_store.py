@@ -48,7 +48,9 @@ class FractionStore:
             "correlation": posterior.correlation,
         }
         with staged(self.folder / key) as entry:
-            safetensors.torch.save_file({k: v.contiguous() for k, v in tensors.items()}, entry / "posterior.safetensors")
+            safetensors.torch.save_file(
+                {k: v.contiguous() for k, v in tensors.items()}, entry / "posterior.safetensors"
+            )
             (entry / "fraction.json").write_text(json.dumps(described))
             for dataset in fraction.objects:
                 save_object(dataset, entry)

@@ -55,7 +55,10 @@ class Side:
 
     @property
     def inputs(self) -> list[Header]:
-        return [*(self.series.images if self.series else ()), *([self.structure_set] if self.structure_set else [])]
+        return [
+            *(self.series.images if self.series else ()),
+            *([self.structure_set] if self.structure_set else []),
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,11 @@ class Registration(Result):
 
 
 def register(
-    fixed: Side, moving: Side, settings: Settings, points: np.ndarray | None = None, progress: Progress = no_progress
+    fixed: Side,
+    moving: Side,
+    settings: Settings,
+    points: np.ndarray | None = None,
+    progress: Progress = no_progress,
 ) -> Registration:
     device = choose_device(settings.device)
     to_scan, match, notes = _start(fixed, moving)
@@ -73,7 +80,9 @@ def register(
     structures = read_structures(fixed.structure_set, fixed.image.grid.z) if fixed.structure_set else []
 
     progress("Registering", 0.1)
-    alignment = Alignment.of(Reference.of(fixed.image.to(device)), moving.image, to_scan, settings.samples, settings.seed)
+    alignment = Alignment.of(
+        Reference.of(fixed.image.to(device)), moving.image, to_scan, settings.samples, settings.seed
+    )
     progress("Propagating the structures", 0.8)
     moved, cut_off = alignment.propagate(structures)
     objects = []

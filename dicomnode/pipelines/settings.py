@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dicomnode.dicom.collection import Waivers
 from dicomnode.errors import Refusal
 
+Pipeline = Literal["synthesize", "accumulate"]
 InputState = Literal["exhale", "mid", "inhale"]
 Device = Literal["auto", "cpu", "cuda"]
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is

@@ -42,7 +42,10 @@ class Synthesis(Result):
 
 
 def synthesize(
-    case: SynthesisCase, settings: Settings, points: np.ndarray | None = None, progress: Progress = no_progress
+    case: SynthesisCase,
+    settings: Settings,
+    points: np.ndarray | None = None,
+    progress: Progress = no_progress,
 ) -> Synthesis:
     device, weights = choose_device(settings.device), model_bytes(settings.model)
     model = load_model(weights)
@@ -68,7 +71,10 @@ def synthesize(
         f"Synthetic: a prediction, not a measurement. Research use only. Population motion model; diaphragm "
         f"excursion {diaphragm_mm:g} mm ({amplitude_source}); input state {ct_state:.2f} of a breath ({state_source})."
     )
-    notes = [*case.notes, *([] if targets else ["No ROI is a GTV or is named as a tumour, so there is no envelope."])]
+    notes = [
+        *case.notes,
+        *([] if targets else ["No ROI is a GTV or is named as a tumour, so there is no envelope."]),
+    ]
     summary = provenance("synthesize", settings.of("synthesize"), device.type, case.inputs) | {
         "synthetic": True,
         "diaphragm_mm": diaphragm_mm,

@@ -27,7 +27,10 @@ def match_rigidly(reference: Reference, scan: Scan) -> RigidTransform:
 
 def _best_shift(reference: Reference, scan: Scan) -> RigidTransform:
     fixed, moving = reference.image.coarsened(SEARCH_MM), scan.image.coarsened(SEARCH_MM)
-    seen, whole = scan.view_depth.resampled_to(moving.grid).numpy() > SEARCH_MM, np.ones(fixed.grid.shape, bool)
+    seen, whole = (
+        scan.view_depth.resampled_to(moving.grid).numpy() > SEARCH_MM,
+        np.ones(fixed.grid.shape, bool),
+    )
     if not seen.any():
         raise Refusal("The scan's field of view is too small to be matched. Send its REG.")
     # Equal sizes, because scikit-image gives the shift between the centres of unequal arrays.

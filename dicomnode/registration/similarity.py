@@ -39,9 +39,7 @@ class Likelihood:
     for displacements near that one.
     """
 
-    def __init__(
-        self, reference: Reference, scan: Scan, to_scan: RigidTransform, grid: Grid, blur_mm: float
-    ) -> None:
+    def __init__(self, reference: Reference, scan: Scan, to_scan: RigidTransform, grid: Grid, blur_mm: float) -> None:
         self.grid, self._to_scan, self._blur_mm = grid, to_scan, blur_mm
         self._windows = Grid.covering(grid.low, grid.high, WINDOW_MM / 1.5, grid.frame)
         self._window_mm = max(WINDOW_MM, 4 * blur_mm)
@@ -81,8 +79,8 @@ class Likelihood:
                 "anatomy and that the REG belongs to them."
             )
         ct, scan = self._ct, self._scan.sample(positions)
-        ct_mean, scan_mean, ct2, scan2, product = self._local_means(seen, ct, scan, ct**2, scan**2, ct * scan)
-        ct_var, scan_var = (ct2 - ct_mean**2).clamp(min=0), (scan2 - scan_mean**2).clamp(min=0)
+        ct_mean, scan_mean, ct_square, product = self._local_means(seen, ct, scan, ct**2, ct * scan)
+        ct_var = (ct_square - ct_mean**2).clamp(min=0)
         covariance = product - ct_mean * scan_mean
         self._gain = ((covariance + GAIN_PRIOR_HU**2) / (ct_var + GAIN_PRIOR_HU**2)).clamp(0.3, 2.0)
         residual = scan - scan_mean - self._gain * (ct - ct_mean)

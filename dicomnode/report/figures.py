@@ -19,9 +19,21 @@ from dicomnode.pipelines.synthesize import Synthesis
 BLUE, ORANGE = "#0072b2", "#e69f00"  # told apart with any colour vision
 # The axis that a plane cuts, and what its horizontal and vertical axes are.
 PLANES = {
-    "Axial": (2, "right \N{LEFT RIGHT ARROW} left, x (mm)", "posterior \N{LEFT RIGHT ARROW} anterior, y (mm)"),
-    "Coronal": (1, "right \N{LEFT RIGHT ARROW} left, x (mm)", "inferior \N{LEFT RIGHT ARROW} superior, z (mm)"),
-    "Sagittal": (0, "anterior \N{LEFT RIGHT ARROW} posterior, y (mm)", "inferior \N{LEFT RIGHT ARROW} superior, z (mm)"),
+    "Axial": (
+        2,
+        "right \N{LEFT RIGHT ARROW} left, x (mm)",
+        "posterior \N{LEFT RIGHT ARROW} anterior, y (mm)",
+    ),
+    "Coronal": (
+        1,
+        "right \N{LEFT RIGHT ARROW} left, x (mm)",
+        "inferior \N{LEFT RIGHT ARROW} superior, z (mm)",
+    ),
+    "Sagittal": (
+        0,
+        "anterior \N{LEFT RIGHT ARROW} posterior, y (mm)",
+        "inferior \N{LEFT RIGHT ARROW} superior, z (mm)",
+    ),
 }
 
 

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from pydicom.uid import UID
-
 from dicomnode.dicom.collection import Collection, frames_of
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.inputs import Inputs
 from dicomnode.dicom.series import Series
-from dicomnode.errors import NotApplicable, Refusal, Waiting
+from dicomnode.errors import Refusal
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
 from dicomnode.pipelines.settings import Settings
 
@@ -57,15 +55,14 @@ def _object(collection: Collection, header: Header) -> dict[str, Any]:
         about = f"fractions {sorted({beam['fraction'] for beam in detail['beams']})} of {named(header.plans, 'RTPLAN')}"
     else:
         about = "a localizer, or without a position" if header.kind else "not used as input"
-    return _row(header, header.kind or UID(header.sop_class).name, header.uid, about)
+    return _row(header, header.kind_name, header.uid, about)
 
 
 def _case(collection: Collection, candidate: Candidate, settings: Settings) -> dict[str, Any]:
     try:
         case = candidate.link(collection, settings)
     except Refusal as refusal:
-        state = {NotApplicable: "skipped", Waiting: "waiting"}.get(type(refusal), "held")
-        reason = str(refusal)
+        state, reason = refusal.state, str(refusal)
     else:
         state, reason = "ready", "Runs if the CT holds both lungs from apex to dome."
         if isinstance(case, AccumulationCase):

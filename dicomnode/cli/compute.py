@@ -1,0 +1,136 @@
+"""The commands that write a result folder."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from dicomnode.cli import options
+from dicomnode.cli.terminal import print_notes, progress_bar
+from dicomnode.dicom.collection import Collection
+from dicomnode.dicom.inputs import read_inputs
+from dicomnode.pipelines.cases import AccumulationCase, SynthesisCase, only_case
+from dicomnode.pipelines.points import read_points
+from dicomnode.pipelines.result import Result
+from dicomnode.pipelines.settings import Progress, Settings
+from dicomnode.pipelines.staging import staged
+
+
+def synthesize(
+    inputs: options.Inputs,
+    out: options.Out,
+    diaphragm_mm: options.Diaphragm = None,
+    input_state: options.State = None,
+    phases: Annotated[int, Option(help="How many, evenly in time from end-inhale.")] = 10,
+    model: Annotated[str, Option(metavar="NAME|FILE", help="The motion model.")] = "population",
+    target: Annotated[
+        list[str] | None, Option(metavar="ROI", help="Gets a motion envelope. Repeatable. Default: the GTVs.")
+    ] = None,
+    points: options.Points = None,
+    allow_incomplete: options.AllowIncomplete = False,
+    device: options.OnDevice = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Predict a 4DCT, with structures, from a static CT of the thorax.
+
+    Example: dicomnode synthesize ct/ rtstruct.dcm --diaphragm-mm 12 --out 4dct
+    """
+    settings = Settings.checked(
+        diaphragm_mm=diaphragm_mm,
+        input_state=input_state,
+        phases=phases,
+        model=model,
+        targets=target or (),
+        allow_incomplete=allow_incomplete,
+        device=device,
+        seed=seed,
+    )
+
+    def run(scratch: Path, progress: Progress) -> Result:
+        positions = read_points(points) if points else None
+        case = only_case(Collection(read_inputs(inputs, scratch).require_readable()), "synthesize", settings)
+        assert isinstance(case, SynthesisCase)
+        from dicomnode.pipelines.synthesize import synthesize
+
+        return synthesize(case, settings, positions, progress)
+
+    _write(out, run)
+
+
+def accumulate(
+    inputs: options.Inputs,
+    out: options.Out,
+    fractions: options.Fractions = None,
+    delivered: options.Delivered = None,
+    spread_evenly: Annotated[
+        bool,
+        Option("--spread-evenly", help="Give each CBCT an equal share of the fractions, whatever its date."),
+    ] = False,
+    samples: options.Samples = 64,
+    cbct_source: options.CbctSource = None,
+    allow_incomplete: options.AllowIncomplete = False,
+    device: options.OnDevice = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Estimate the delivered dose from a planning set and its CBCTs.
+
+    Example: dicomnode accumulate planning/ cbcts/ --delivered 12 --out delivered
+    """
+    settings = Settings.checked(
+        fractions=fractions,
+        delivered=delivered,
+        spread_evenly=spread_evenly,
+        samples=samples,
+        allow_incomplete=allow_incomplete,
+        device=device,
+        seed=seed,
+    )
+
+    def run(scratch: Path, progress: Progress) -> Result:
+        collection = Collection(read_inputs(inputs, scratch).require_readable(), cbct_source or ())
+        case = only_case(collection, "accumulate", settings)
+        assert isinstance(case, AccumulationCase)
+        from dicomnode.pipelines.accumulate import accumulate
+
+        return accumulate(case, settings, progress=progress)
+
+    _write(out, run)
+
+
+def register(
+    fixed: Annotated[Path, Argument(metavar="FIXED", help="A DICOM folder, or a NIfTI, NRRD or MHA file.")],
+    moving: Annotated[Path, Argument(metavar="MOVING", help="The same.")],
+    out: options.Out,
+    method: Annotated[Literal["elastic"], Option(help="The deformation model.")] = "elastic",
+    points: options.Points = None,
+    samples: options.Samples = 256,
+    device: options.OnDevice = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Register one pair of images.
+
+    A structure set in FIXED is propagated to MOVING, and a REG in either is the start.
+
+    Example: dicomnode register planning/ fraction_01/ --points landmarks.csv --out registered
+    """
+    settings = Settings.checked(samples=samples, device=device, seed=seed)
+
+    def run(scratch: Path, progress: Progress) -> Result:
+        positions = read_points(points) if points else None
+        from dicomnode.pipelines.register import Side, register
+
+        sides = Side.read(fixed, "FIXED", scratch), Side.read(moving, "MOVING", scratch)
+        return register(*sides, settings, positions, progress)
+
+    _write(out, run)
+
+
+def _write(out: Path, run: Callable[[Path, Progress], Result]) -> None:
+    with options.scratch_folder() as scratch, staged(out) as folder, progress_bar() as progress:
+        result = run(scratch, progress)
+        from dicomnode.report.folder import write_result
+
+        write_result(result, folder)
+    print_notes(result.summary["notes"])
+    print(f"Report: {out / 'report.html'}")

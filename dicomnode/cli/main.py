@@ -1,0 +1,49 @@
+"""The entry point. Exit status: 0 done, 2 refused with one message, 1 for a fault of ours."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from dicomnode import __version__
+from dicomnode.cli import compute, examine, operate
+from dicomnode.cli.terminal import printable
+from dicomnode.dicom.header import silence_pydicom
+from dicomnode.errors import Refusal
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    operate.serve,
+    operate.demo,
+    compute.synthesize,
+    compute.accumulate,
+    compute.register,
+    examine.dvh,
+    examine.inspect,
+    operate.status,
+    operate.release,
+    operate.retry,
+):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """A DICOM node for radiotherapy: synthetic 4DCT, propagated structures and delivered dose.
+
+    Research software, not a cleared medical device.
+    """
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    silence_pydicom()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial folders are removed
+    try:
+        app(prog_name="dicomnode")
+    except Refusal as refusal:
+        print(f"dicomnode: {printable(str(refusal))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,42 @@
+"""Arguments and options that several commands take."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dicomnode.pipelines.settings import Device, InputState
+
+Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="DICOM files, folders and zip files, in any order.")]
+Out = Annotated[Path, Option(metavar="DIR", help="A new folder for dicom/, summary.json and report.html.")]
+OnDevice = Annotated[Device, Option(help="Where to compute. auto takes a GPU if there is one.")]
+Seed = Annotated[int, Option(help="Of the random numbers.")]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+Points = Annotated[Path | None, Option(metavar="CSV", help="Points (columns x,y,z in mm) to carry into points.csv.")]
+AllowIncomplete = Annotated[bool, Option("--allow-incomplete", help="Go on although listed end slices are missing.")]
+CbctSource = Annotated[
+    list[str] | None,
+    Option(metavar="STATION", help="Take CT series with this station name as CBCTs. Repeatable."),
+]
+Diaphragm = Annotated[
+    float | None, Option(help="The dome's excursion from exhale to inhale. Default: the population's median.")
+]
+State = Annotated[
+    InputState | None,
+    Option(help="The CT's breathing state. Default: from a gated series' description, or mid."),
+]
+Fractions = Annotated[int | None, Option(help="Fractions planned, where no RTPLAN says.")]
+Delivered = Annotated[int | None, Option(help="Fractions delivered so far, where no records say.")]
+Samples = Annotated[int, Option(help="Posterior samples of each registration.")]
+ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="The node's configuration, in TOML.")]
+DataDir = Annotated[Path | None, Option(metavar="DIR", help="The node's data. Default: ~/.local/share/dicomnode.")]
+CaseId = Annotated[str, Argument(metavar="CASE", help="As `status` lists it.")]
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="dicomnode-") as name:
+        yield Path(name)

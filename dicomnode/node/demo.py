@@ -1,0 +1,77 @@
+"""A phantom course through a live node and back, all on loopback."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pynetdicom import StoragePresentationContexts, evt
+
+from dicomnode.errors import Refusal
+from dicomnode.node.catalog import Catalog
+from dicomnode.node.config import Config, Destination, Route
+from dicomnode.node.daemon import running
+from dicomnode.node.network import NO_DELAY, application_entity
+from dicomnode.node.operations import status
+from dicomnode.node.sender import send
+from dicomnode.pipelines.phantom_course import write_course
+from dicomnode.pipelines.settings import Progress, Settings
+from dicomnode.pipelines.staging import save_object
+
+LOOPBACK = "127.0.0.1"
+BUSY = ("receiving", "queued", "running", "kept", "sending")
+
+
+def run_demo(folder: Path, settings: Settings, progress: Progress) -> None:
+    """Leaves input/, the objects that came back in dicom/, and both results' reports and summaries."""
+    progress("Building the phantom", 0.0)
+    write_course(folder / "input")
+    with tempfile.TemporaryDirectory() as data_dir, _receiving_into(folder / "dicom") as pacs:
+        routes = (
+            Route(pipeline="synthesize", settings=settings),
+            Route(pipeline="accumulate", settings=settings),
+        )
+        config = Config(port=0, data_dir=Path(data_dir), quiet_seconds=3, destinations=(pacs,), routes=routes)
+        with running(config) as port:
+            progress("Sending the course to the node", 0.1)
+            node = Destination(ae_title=config.ae_title, host=LOOPBACK, port=port)
+            if refusals := set(send(sorted((folder / "input").rglob("*.dcm")), pacs.ae_title, node)) - {""}:
+                raise RuntimeError(f"the node refused the phantom: {refusals}")
+            results = _await_results(Catalog(config.folder), progress)
+        for pipeline, prefix in (("accumulate", ""), ("synthesize", "4dct_")):
+            for name in ("report.html", "summary.json"):
+                shutil.copyfile(results[pipeline] / name, folder / f"{prefix}{name}")
+
+
+def _await_results(catalog: Catalog, progress: Progress) -> dict[str, Path]:
+    while True:
+        cases = status(catalog)["cases"]
+        for case in cases:
+            if case["state"] not in (*BUSY, "sent"):
+                raise Refusal(f"The demo's {case['pipeline']} case is {case['state']}: {case['reason']}")
+        sent = [case for case in cases if case["state"] == "sent"]
+        if len(sent) == len(cases):
+            return {case["pipeline"]: Path(case["result"]) for case in sent}
+        doing = ", ".join(f"{case['pipeline'] or 'node'} {case['state']}" for case in cases)
+        progress(doing.capitalize(), 0.2 + 0.4 * len(sent))
+        time.sleep(0.5)
+
+
+@contextmanager
+def _receiving_into(folder: Path) -> Iterator[Destination]:
+    def store(event: evt.Event) -> int:
+        dataset = event.dataset
+        dataset.file_meta = event.file_meta
+        save_object(dataset, folder)
+        return 0
+
+    entity = application_entity("DEMO_PACS")
+    entity.supported_contexts = StoragePresentationContexts
+    server = entity.start_server((LOOPBACK, 0), block=False, evt_handlers=[NO_DELAY, (evt.EVT_C_STORE, store)])
+    assert server is not None
+    try:
+        yield Destination(ae_title=entity.ae_title, host=LOOPBACK, port=server.server_address[1])
+    finally:
+        entity.shutdown()

@@ -1,0 +1,104 @@
+"""Finished results become deliveries, which are tried until the destination takes or refuses them."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from sqlalchemy import delete, select, update
+
+from dicomnode.node.catalog import Case, Catalog, Delivery, Job, Patient
+from dicomnode.node.config import Config, Destination
+from dicomnode.node.sender import Unavailable, send
+
+ORDER = ("CT", "RTSTRUCT", "REG", "RTPLAN", "RTDOSE")  # each references only what came before
+LONGEST_PAUSE_SECONDS = 60.0
+BATCH = 500
+
+log = logging.getLogger(__name__)
+
+
+def publish(config: Config, catalog: Catalog) -> None:
+    """A result is released only while it is its case's newest and nothing more is arriving for the patient."""
+    current = select(Job).join(Case, Case.job_id == Job.id).join(Patient)
+    with catalog.transaction() as session:
+        for job in session.scalars(current.where(Job.state == "computed", Patient.reviewed == Patient.changes)).all():
+            wanted = job.request["destinations"]
+            titles = [d.ae_title for d in config.destinations if wanted is None or d.ae_title in wanted]
+            if not titles:
+                continue
+            files = [p for kind in ORDER for p in sorted(catalog.result_of(job.id).glob(f"dicom/{kind}_*/*.dcm"))]
+            for title in titles:
+                # Earlier fractions' objects are in every later result of a course, and go only once.
+                these = Delivery.destination == title, Delivery.uid.in_([path.stem for path in files])
+                known = set(session.scalars(select(Delivery.uid).where(*these)))
+                session.add_all(
+                    Delivery(
+                        job_id=job.id,
+                        destination=title,
+                        uid=path.stem,
+                        path=str(path.relative_to(catalog.folder)),
+                        state="pending",
+                        reason="",
+                    )
+                    for path in files
+                    if path.stem not in known
+                )
+            job.state = "published"
+
+
+def readdress(config: Config, catalog: Catalog) -> None:
+    """What waits for a destination that is no longer configured is published anew."""
+    titles = [destination.ae_title for destination in config.destinations]
+    stranded = Delivery.state != "sent", Delivery.destination.not_in(titles)
+    with catalog.transaction() as session:
+        session.execute(
+            update(Job).where(Job.id.in_(select(Delivery.job_id).where(*stranded))).values(state="computed")
+        )
+        session.execute(delete(Delivery).where(*stranded))
+
+
+class Courier:
+    """Serves one destination, so that one that is down delays no other."""
+
+    def __init__(self, config: Config, catalog: Catalog, to: Destination, stopping: Callable[[], bool]) -> None:
+        self._config, self._catalog, self._to, self._stopping = config, catalog, to, stopping
+        self._pause, self._resume_at = 0.0, 0.0
+
+    def deliver(self) -> None:
+        if time.monotonic() < self._resume_at:
+            return
+        pending = Delivery.state == "pending", Delivery.destination == self._to.ae_title
+        with self._catalog.transaction() as session:
+            batch = session.scalars(select(Delivery).where(*pending).order_by(Delivery.id).limit(BATCH)).all()
+        if not batch:
+            return
+        paths = [self._catalog.folder / delivery.path for delivery in batch]
+        if lost := [delivery for delivery, path in zip(batch, paths, strict=True) if not path.exists()]:
+            for delivery in lost:
+                self._finish(delivery, "the result's file was deleted before it was sent")
+            return
+        try:
+            with closing(send(paths, self._config.ae_title, self._to)) as outcomes:
+                for delivery, refusal in zip(batch, outcomes, strict=True):
+                    self._finish(delivery, refusal)
+                    if self._stopping():
+                        return
+        except Unavailable as cause:
+            self._pause = min(max(2 * self._pause, 1.0), LONGEST_PAUSE_SECONDS)
+            self._resume_at = time.monotonic() + self._pause
+            log.warning("Cannot send to %s: %s. Next try in %.0f s", self._to.ae_title, cause, self._pause)
+            with self._catalog.transaction() as session:
+                session.execute(
+                    update(Delivery).where(*pending, Delivery.reason != str(cause)).values(reason=str(cause))
+                )
+        else:
+            self._pause = 0.0
+            log.info("Offered %d objects to %s", len(batch), self._to.ae_title)
+
+    def _finish(self, delivery: Delivery, refusal: str) -> None:
+        if refusal:
+            log.warning("%s refused an object of job %s: %s", self._to.ae_title, delivery.job_id, refusal)
+        with self._catalog.transaction() as session:
+            outcome = {"state": "refused" if refusal else "sent", "reason": refusal}
+            session.execute(update(Delivery).filter_by(id=delivery.id).values(outcome))

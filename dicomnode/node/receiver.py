@@ -1,0 +1,132 @@
+"""The storage SCP. It answers success only once the file and its catalog row are on disk."""
+
+import hashlib
+import logging
+import secrets
+import threading
+import time
+from dataclasses import asdict, replace
+from ipaddress import ip_address
+from pathlib import Path
+
+from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, evt
+from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
+from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
+
+from dicomnode.dicom.header import Header, read_header
+from dicomnode.errors import Refusal
+from dicomnode.node.catalog import Catalog, Instance, Patient, ask_for_review
+from dicomnode.node.config import Config
+from dicomnode.node.network import NO_DELAY, application_entity
+from dicomnode.pipelines.staging import PARTIAL, sync
+
+SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
+CALLING_NOT_RECOGNISED, CALLED_NOT_RECOGNISED = 3, 7
+
+log = logging.getLogger(__name__)
+
+
+class Receiver:
+    def __init__(self, config: Config, catalog: Catalog) -> None:
+        self._config, self._catalog, self._cataloguing = config, catalog, threading.Lock()
+        self._entity = application_entity(config.ae_title)
+        self._entity.add_supported_context(Verification)
+        for context in AllStoragePresentationContexts:
+            self._entity.add_supported_context(str(context.abstract_syntax), ALL_TRANSFER_SYNTAXES)
+
+    def start(self) -> int:
+        """Returns the port."""
+        address = str(self._config.host), self._config.port
+        handlers = [NO_DELAY, (evt.EVT_REQUESTED, self._admit), (evt.EVT_C_STORE, self._store)]
+        try:
+            server = self._entity.start_server(address, block=False, evt_handlers=handlers)  # type: ignore[arg-type]
+        except OSError as error:
+            raise Refusal(
+                f"Cannot listen on {address[0]}:{address[1]}: {error.strerror}. Choose another port."
+            ) from error
+        assert server is not None
+        return int(server.server_address[1])
+
+    def stop(self) -> None:
+        self._entity.shutdown()
+
+    def _admit(self, event: evt.Event) -> None:
+        config, requestor = self._config, event.assoc.requestor
+        calling, called = _titles(event)
+        peers = {(peer.ae_title, peer.address) for peer in config.peers}
+        if peers and (calling, ip_address(requestor.address)) not in peers:
+            cause, reason = "it is not among the peers", CALLING_NOT_RECOGNISED
+        elif called not in {config.ae_title, *(route.called_ae_title for route in config.routes)}:
+            cause, reason = f"it called {called!r}, and this is {config.ae_title!r}", CALLED_NOT_RECOGNISED
+        else:
+            return
+        log.warning("Rejected %r at %s: %s", calling, requestor.address, cause)
+        event.assoc.acse.send_reject(1, 1, reason)
+        event.assoc.kill()
+
+    def _store(self, event: evt.Event) -> int:
+        content = event.encoded_dataset()
+        name = hashlib.sha256(content).hexdigest()  # nothing that a sender chooses becomes a path
+        path = Path("objects", name[:2], f"{name}.dcm")
+        header = read_header(content, path) or Header(str(path), name)
+        calling, called = _titles(event)
+        header = replace(header, calling_ae=calling, called_ae=called)
+        if not header.uid:
+            header = replace(header, uid=str(event.request.AffectedSOPInstanceUID))
+        try:
+            _write_durably(self._catalog.folder, path, content)
+            self._catalogue(header)
+        except (OSError, SQLAlchemyError) as error:
+            log.error("An object from %r could not be stored: %s", calling, error)
+            return OUT_OF_RESOURCES
+        if header.damage:
+            log.warning("An object from %r was kept but refused: %s", calling, header.damage)
+        return CANNOT_UNDERSTAND if header.damage else SUCCESS
+
+    def _catalogue(self, header: Header) -> None:
+        now = time.time()
+        with self._cataloguing, self._catalog.transaction() as session:
+            patient = session.get(Patient, header.patient_id) or Patient(id=header.patient_id, changes=0, reviewed=0)
+            if patient not in session or not header.ours:
+                patient.last_arrival = now
+            session.add(patient)
+            if not header.ours:
+                ask_for_review(session, patient.id, now)
+            versions = session.scalars(select(Instance).where(Instance.uid == header.uid)).all()
+            for version in versions:
+                if version.header["damage"] and not header.damage:  # it may be filed under no patient
+                    version.excluded = True
+                    ask_for_review(session, version.patient_id, now)
+            if all(version.digest != header.digest for version in versions):
+                session.add(
+                    Instance(
+                        patient_id=patient.id,
+                        uid=header.uid,
+                        digest=header.digest,
+                        series=header.series,
+                        header=asdict(header),
+                        received_at=now,
+                    )
+                )
+
+
+def _titles(event: evt.Event) -> tuple[str, str]:
+    request = event.assoc.requestor.primitive
+    assert request is not None
+    return request.calling_ae_title.strip(), request.called_ae_title.strip()
+
+
+def _write_durably(folder: Path, path: Path, content: bytes) -> None:
+    target, partial = folder / path, folder / "objects" / f".{secrets.token_hex(8)}{PARTIAL}"
+    if not target.parent.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        sync(target.parent.parent)
+        sync(folder)
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.rename(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(target.parent)

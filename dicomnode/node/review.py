@@ -1,0 +1,160 @@
+"""Once a patient has been quiet: which cases they have, and whether each runs or is held."""
+
+import fnmatch
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from dicomnode.dicom.collection import Collection
+from dicomnode.dicom.header import Header, parse, text
+from dicomnode.errors import Refusal, Waiting
+from dicomnode.node.catalog import Case, Catalog, Instance, Job, Patient
+from dicomnode.node.config import Config, Route
+from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
+from dicomnode.pipelines.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    case_id: str
+    pipeline: str
+    subject: str
+    state: str
+    reason: str = ""
+    waiver: str = ""
+    review_at: float | None = None
+    job_id: str | None = None
+    request: dict[str, Any] = field(default_factory=dict)
+
+
+def review_due(config: Config, catalog: Catalog) -> None:
+    now = time.time()
+    due = select(Patient).where(Patient.review_at <= now, Patient.last_arrival <= now - config.quiet_seconds)
+    with catalog.transaction() as session:
+        patients = session.scalars(due).all()
+    for patient in patients:
+        review = _Review(config, catalog, patient)
+        try:
+            verdicts = list(review.verdicts())
+        except Exception as error:  # one patient's objects must not stop the others'
+            log.error("A review failed with %s; `status` has the details", type(error).__name__)
+            reason = f"The node could not examine this patient's objects: {error!r}. Please report it."
+            verdicts = [Verdict(_short_id(patient.id, "review"), "", "All objects", "failed", reason)]
+            verdicts += [
+                Verdict(c.id, c.pipeline, c.subject, "held", reason) for c in review.cases.values() if c.pipeline
+            ]
+        review.record(verdicts)
+
+
+class _Review:
+    def __init__(self, config: Config, catalog: Catalog, patient: Patient) -> None:
+        self.config, self.catalog, self.patient = config, catalog, patient
+        with catalog.transaction() as session:
+            theirs = select(Instance).filter_by(patient_id=patient.id, excluded=False).order_by(Instance.id)
+            self.instances = [row for row in session.scalars(theirs) if not row.header["ours"]]
+            self.cases = {case.id: case for case in session.scalars(select(Case).filter_by(patient_id=patient.id))}
+        self.received = {row.uid: row.received_at for row in reversed(self.instances)}
+
+    def verdicts(self) -> Iterator[Verdict]:
+        headers = [row.header_in(self.catalog.folder) for row in self.instances]
+        collection = Collection(headers, self.config.cbct_sources)
+        found = candidates(collection)
+        for candidate in found:
+            yield self._judge(candidate, collection)
+        for header in {header.uid: header for header in collection.damaged}.values():
+            reason = f"It cannot be read: {header.damage}. Resend it, or `release --exclude {header.uid}`."
+            yield Verdict(_short_id(self.patient.id, header.uid), "", header.name, "held", reason)
+        if collection.by_uid and not found:
+            kinds = ", ".join(sorted({header.kind_name for header in collection.by_uid.values()}))
+            reason = "Nothing here starts a job. That takes a CT, or a planning set with a CBCT."
+            yield Verdict(_short_id(self.patient.id), "", kinds, "waiting", reason)
+
+    def _judge(self, candidate: Candidate, collection: Collection) -> Verdict:
+        case_id = _short_id(self.patient.id, candidate.pipeline, candidate.anchor)
+        about = case_id, candidate.pipeline, candidate.subject
+        routes = [route for route in self.config.routes if route.pipeline == candidate.pipeline]
+        route = next((route for route in routes if _matches(route, candidate.trigger)), None)
+        if route is None:
+            return Verdict(*about, "skipped", "No route of the configuration matches it.")
+        settings = self._settings(route, self.cases.get(case_id), collection)
+        try:
+            case = candidate.link(collection, settings)
+        except Refusal as refusal:
+            return Verdict(*about, refusal.state, str(refusal), refusal.waiver)
+        for image in case.course.images if isinstance(case, AccumulationCase) else ():
+            deadline = max(self.received[h.uid] for h in image.series.images) + self.config.reg_wait_seconds
+            waiver = f"unmatched:{image.series.uid}"
+            if not image.positioned and time.time() < deadline and waiver not in settings.accepted:
+                reason = (
+                    f"{image.series.name} has no REG. Unless it comes by {time.ctime(deadline)}, a rigid match "
+                    "will stand in, which assumes ideal setup. `release` goes on now."
+                )
+                return Verdict(*about, Waiting.state, reason, waiver, deadline)
+        request = {
+            "pipeline": candidate.pipeline,
+            "anchor": candidate.anchor,
+            "instances": [row.id for row in self.instances],
+            "cbct_sources": list(self.config.cbct_sources),
+            "settings": settings.model_dump(mode="json"),
+            "destinations": route.destinations,
+        }
+        job_id = _short_id(case_id, [header.digest for header in case.inputs], settings.of(candidate.pipeline))
+        return Verdict(*about, "ready", job_id=f"{case_id}-{job_id}", request=request)
+
+    def _settings(self, route: Route, case: Case | None, collection: Collection) -> Settings:
+        overrides = dict(case.overrides) if case else {}
+        # A count of fractions delivered is out of date once another CBCT has come.
+        if case and any(self.received[s.first.uid] > (case.delivered_as_of or 0) for s in collection.cbcts()):
+            overrides.pop("delivered", None)
+        return Settings(**route.settings.model_dump() | overrides)
+
+    def record(self, verdicts: Sequence[Verdict]) -> None:
+        timers = [verdict.review_at for verdict in verdicts if verdict.review_at]
+        unchanged = update(Patient).filter_by(id=self.patient.id, changes=self.patient.changes)
+        with self.catalog.transaction() as session:
+            done = unchanged.values(reviewed=self.patient.changes, review_at=min(timers, default=None))
+            if session.scalar(done.returning(Patient.changes)) is None:
+                return  # more has arrived, and the next review will see it
+            for verdict in verdicts:
+                self._record(session, verdict)
+            for gone in self.cases.keys() - {verdict.case_id for verdict in verdicts}:
+                session.delete(session.get_one(Case, gone))
+
+    def _record(self, session: Session, verdict: Verdict) -> None:
+        case = session.get(Case, verdict.case_id) or Case(id=verdict.case_id, patient_id=self.patient.id, overrides={})
+        if (case.state, case.job_id) != (verdict.state, verdict.job_id):
+            log.info("Case %s (%s) is %s", case.id, verdict.pipeline or "objects", verdict.state)
+        for name in ("pipeline", "subject", "state", "reason", "waiver", "job_id"):
+            setattr(case, name, getattr(verdict, name))
+        session.add(case)
+        if verdict.job_id:
+            job = session.get(Job, verdict.job_id) or Job(id=verdict.job_id, case_id=case.id, round=0)
+            if job.state in (None, "superseded"):
+                job.queue_again()
+            job.request = verdict.request
+            session.add(job)
+
+
+def _matches(route: Route, trigger: Header) -> bool:
+    if route.called_ae_title not in (None, trigger.called_ae) or route.calling_ae_title not in (
+        None,
+        trigger.calling_ae,
+    ):
+        return False
+    return all(
+        fnmatch.fnmatchcase(text(parse(trigger.path), keyword).casefold(), pattern.casefold())
+        for keyword, pattern in route.tags.items()
+    )
+
+
+def _short_id(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
