@@ -9,7 +9,7 @@ from pydicom import Dataset, uid
 from dicomnode.dicom.header import Header, numbers, parse
 from dicomnode.dicom.layout import Layout
 from dicomnode.dicom.series import Series
-from dicomnode.dicom.writing import code, decimals, derived_uid, new_object, pixel_attributes, reference
+from dicomnode.dicom.writing import code, decimals, derived_uid, item, new_object, pixel_attributes, reference
 from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.volume import Volume
@@ -77,21 +77,21 @@ def write_ct(
         image = new_object(like, uid.CTImageStorage, "CT", key, label, series_number, number)
         purpose = code("121322", "Source image for image processing operation")
         image.update(
-            {
-                "ImageType": ["DERIVED", "SECONDARY", "AXIAL"],
-                "DerivationDescription": derivation,
-                "SourceImageSequence": [reference(header, PurposeOfReferenceCodeSequence=[purpose])],
-                "AcquisitionNumber": None,
-                "PatientPosition": like.get("PatientPosition"),
-                "KVP": _copied(like, "KVP"),  # planning systems choose their HU calibration by it
-                "SliceThickness": decimals(np.abs(np.gradient(source.z))[number - 1].round(3)),
-                "WindowCenter": -400,
-                "WindowWidth": 1600,
-                "RescaleIntercept": 0,
-                "RescaleSlope": slope,
+            item(
+                ImageType=["DERIVED", "SECONDARY", "AXIAL"],
+                DerivationDescription=derivation,
+                SourceImageSequence=[reference(header, PurposeOfReferenceCodeSequence=[purpose])],
+                AcquisitionNumber=None,
+                PatientPosition=like.get("PatientPosition"),
+                KVP=_copied(like, "KVP"),  # planning systems choose their HU calibration by it
+                SliceThickness=decimals(np.abs(np.gradient(source.z))[number - 1].round(3)),
+                WindowCenter=-400,
+                WindowWidth=1600,
+                RescaleIntercept=0,
+                RescaleSlope=slope,
                 **image_plane(header.detail["position"], layout),
                 **pixel_attributes(layout.to_stored(np.rint(plane / slope)).astype("<i2")),
-            }
+            )
         )
         yield image
 

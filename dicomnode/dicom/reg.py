@@ -62,14 +62,14 @@ def write_deformable(
     )
     when = source.when or registered.when or "19000101000000"  # required, and a retry must give the same
     dataset.update(
-        {
-            "ContentDate": when[:8],
-            "ContentTime": when[8:],
-            "ContentLabel": "DEFORMABLE",
-            "ContentDescription": label[:64],
-            "ContentCreatorName": None,
-            "DeformableRegistrationSequence": [registration],
-        }
+        item(
+            ContentDate=when[:8],
+            ContentTime=when[8:],
+            ContentLabel="DEFORMABLE",
+            ContentDescription=label[:64],
+            ContentCreatorName=None,
+            DeformableRegistrationSequence=[registration],
+        )
     )
     add_instance_references(dataset, source.images)
     return dataset

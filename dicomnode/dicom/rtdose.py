@@ -68,21 +68,21 @@ def write_dose(dose: Volume, like: Dataset, plan: Dataset, key: str, label: str,
     layout = Layout(grid.low.tolist(), (1, 0, 0, 0, 1, 0), grid.spacing[1::-1].tolist(), grid.shape[1:])
     dataset = new_object(like, uid.RTDoseStorage, "RTDOSE", key, label, series_number)
     dataset.update(
-        {
-            "OperatorsName": None,
-            "DoseUnits": "GY",
-            "DoseType": "PHYSICAL",
-            "DoseSummationType": "PLAN",
-            "DoseComment": label[:64],
-            "DoseGridScaling": scaling,
-            "ReferencedRTPlanSequence": [reference(plan)],
-            "NumberOfFrames": len(frames),
-            "FrameIncrementPointer": 0x3004000C,
-            "GridFrameOffsetVector": decimals(grid.z - grid.z[0]),
-            "SliceThickness": None,
+        item(
+            OperatorsName=None,
+            DoseUnits="GY",
+            DoseType="PHYSICAL",
+            DoseSummationType="PLAN",
+            DoseComment=label[:64],
+            DoseGridScaling=scaling,
+            ReferencedRTPlanSequence=[reference(plan)],
+            NumberOfFrames=len(frames),
+            FrameIncrementPointer=0x3004000C,
+            GridFrameOffsetVector=decimals(grid.z - grid.z[0]),
+            SliceThickness=None,
             **image_plane(layout.corner, layout),
             **pixel_attributes(frames),
-        }
+        )
     )
     return dataset
 

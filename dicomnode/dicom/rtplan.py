@@ -25,19 +25,19 @@ def write_plan(
         NumberOfBrachyApplicationSetups=0,
     )
     plan.update(
-        {
-            "OperatorsName": None,
-            "RTPlanLabel": label[:16],
-            "RTPlanName": label[:64],
-            "RTPlanDescription": description,
-            "RTPlanDate": None,
-            "RTPlanTime": None,
-            "PlanIntent": "RESEARCH",
-            "RTPlanGeometry": "PATIENT",
-            "ReferencedStructureSetSequence": [reference(structure_set)],
-            "FractionGroupSequence": [group],
-            "ApprovalStatus": "UNAPPROVED",
-        }
+        item(
+            OperatorsName=None,
+            RTPlanLabel=label[:16],
+            RTPlanName=label[:64],
+            RTPlanDescription=description,
+            RTPlanDate=None,
+            RTPlanTime=None,
+            PlanIntent="RESEARCH",
+            RTPlanGeometry="PATIENT",
+            ReferencedStructureSetSequence=[reference(structure_set)],
+            FractionGroupSequence=[group],
+            ApprovalStatus="UNAPPROVED",
+        )
     )
     if original is not None:
         plan.ReferencedRTPlanSequence = [reference(original, RTPlanRelationship="PREDECESSOR")]

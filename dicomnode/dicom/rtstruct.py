@@ -119,21 +119,21 @@ def write_structures(
         RTReferencedSeriesSequence=[series],
     )
     dataset.update(
-        {
-            "OperatorsName": None,
-            "StructureSetLabel": label[:16],
-            "StructureSetName": label[:64],
-            "StructureSetDescription": description,
-            "StructureSetDate": None,
-            "StructureSetTime": None,
-            "ApprovalStatus": "UNAPPROVED",
-            "ReferencedFrameOfReferenceSequence": [
+        item(
+            OperatorsName=None,
+            StructureSetLabel=label[:16],
+            StructureSetName=label[:64],
+            StructureSetDescription=description,
+            StructureSetDate=None,
+            StructureSetTime=None,
+            ApprovalStatus="UNAPPROVED",
+            ReferencedFrameOfReferenceSequence=[
                 item(FrameOfReferenceUID=images[0].frame, RTReferencedStudySequence=[study])
             ],
-            "StructureSetROISequence": [],
-            "ROIContourSequence": [],
-            "RTROIObservationsSequence": [],
-        }
+            StructureSetROISequence=[],
+            ROIContourSequence=[],
+            RTROIObservationsSequence=[],
+        )
     )
     for number, (structure, name) in enumerate(zip(structures, names, strict=True), 1):
         dataset.StructureSetROISequence.append(
@@ -178,7 +178,8 @@ def _write_contours(structure: Structure, images: Sequence[Header]) -> list[Data
             polygon = polygon[(polygon != np.roll(polygon, 1, axis=0)).any(1)]
             if len(polygon) < 3:
                 continue
-        vertices = [f"{x:.2f}\\{y:.2f}\\{z:.3f}" for x, y in polygon.tolist()]
+        height = f"{z:.3f}"
+        vertices = [f"{x:.2f}\\{y:.2f}\\{height}" for x, y in polygon.tolist()]
         vertices = vertices[:: 1 + (sum(map(len, vertices)) + len(vertices)) // (LONGEST_VALUE - 1000)]
         contour = item(
             ContourImageSequence=[reference(images[nearest])],

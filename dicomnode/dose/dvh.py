@@ -70,9 +70,9 @@ class Region:
         layer, row, column = inside.nonzero(as_tuple=True)
         weights = inside[layer, row, column] * thickness[layer] * step**2 / 1000
         x, y, heights = (inside.new_tensor(axis) for axis in grid.axes)
-        centres = torch.stack([x[column], y[row], heights[layer]], dim=1)
-        known = dose.grid.contains(centres)
-        return cls(structure, centres[known], weights[known].double(), float(weights.double().sum()))
+        centres = torch.stack([x[column], y[row], heights[layer]])
+        known = dose.grid.contains(centres.T)
+        return cls(structure, centres[:, known].T, weights[known].double(), float(weights.double().sum()))
 
     @property
     def coverage(self) -> float:

@@ -92,14 +92,14 @@ class Grid:
         )
 
     def points(self, device: torch.device | str = "cpu") -> Tensor:
-        """Voxel centres, shaped (z, y, x, 3)."""
+        """Voxel centres, shaped (z, y, x, 3). In memory each coordinate is one block, which vectorises."""
         x, y, z = (torch.tensor(axis, dtype=torch.float32, device=device) for axis in self.axes)
-        return torch.stack(torch.meshgrid(z, y, x, indexing="ij")[::-1], dim=-1)
+        return torch.stack(torch.meshgrid(z, y, x, indexing="ij")[::-1]).movedim(0, -1)
 
     def index(self, points: Tensor) -> Tensor:
         """The continuous (x, y, z) index of each point, continued linearly beyond the grid."""
         steps = [(axis[-1] - axis[0]) / (len(axis) - 1) if len(axis) > 1 else 1.0 for axis in self.axes]
-        index = (points - points.new_tensor(self.low)) / points.new_tensor(steps)
+        index = (points - points.new_tensor(self.low)).div_(points.new_tensor(steps))
         for k, axis in enumerate(self.axes):
             if np.abs(axis - axis[0] - steps[k] * np.arange(len(axis))).max() > 1e-3:
                 centres, position = points.new_tensor(axis), points[..., k].contiguous()
@@ -109,7 +109,8 @@ class Grid:
 
     def contains(self, points: Tensor) -> Tensor:
         low, high = self.bounds
-        return ((points >= points.new_tensor(low)) & (points <= points.new_tensor(high))).all(-1)
+        x, y, z = ((c >= a) & (c <= b) for c, a, b in zip(points.unbind(-1), low, high, strict=True))
+        return x & y & z
 
     def window(self, low: np.ndarray, high: np.ndarray) -> Window | None:
         """The voxels whose centres lie in a box; None if there is none."""

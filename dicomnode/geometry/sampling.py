@@ -17,14 +17,14 @@ def sample(values: Tensor, grid: Grid, points: Tensor) -> Tensor:
     # On the CPU, 3D grid_sample runs one thread for each item of the batch.
     batch = torch.get_num_threads() if values.is_cpu else 1
     if count % batch:
-        unit = functional.pad(unit, (0, 0, 0, -count % batch))
+        unit = functional.pad(unit.T, (0, -count % batch)).T
     found = functional.grid_sample(
         values.expand(batch, *values.shape),
-        unit.view(batch, 1, 1, len(unit) // batch, 3),
+        unit.reshape(batch, 1, 1, len(unit) // batch, 3),
         padding_mode="border",
         align_corners=True,
     )
-    flat = found[:, :, 0, 0].transpose(1, 2).reshape(len(unit), len(values))
+    flat = found[:, :, 0, 0].transpose(0, 1).reshape(len(values), len(unit)).T
     return flat[:count].reshape(*points.shape[:-1], len(values))
 
 
@@ -38,19 +38,21 @@ def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> 
     along = [values.new_tensor(matrix[:, used]) for matrix, used in zip(matrices, (x, y, z), strict=True)]
     # The axis that shrinks most goes first, so that later products are small.
     for k in sorted(range(3), key=lambda k: along[k].shape[0] / along[k].shape[1]):
-        if k == 0:
-            values = values @ along[0].T
-        elif k == 1:
-            values = along[1] @ values
-        else:
-            values = (along[2] @ values.flatten(2)).unflatten(2, values.shape[2:])
+        values = _apply(along[k], values, k)
     return values
 
 
 def gradient(values: Tensor, grid: Grid) -> Tensor:
     """Central differences per mm, shaped (channel, 3, z, y, x) with the derivatives in x, y, z order."""
-    spacing = [values.new_tensor(axis - axis[0]) for axis in grid.axes]
-    return torch.stack(torch.gradient(values, spacing=spacing, dim=(3, 2, 1)), dim=1)
+    matrices = [values.new_tensor(np.gradient(np.eye(len(axis)), axis, axis=0)) for axis in grid.axes]
+    return torch.stack([_apply(matrix, values, k) for k, matrix in enumerate(matrices)], dim=1)
+
+
+def _apply(matrix: Tensor, values: Tensor, axis: int) -> Tensor:
+    """Along x (0), y (1) or z (2)."""
+    if axis == 2:
+        return (matrix @ values.flatten(2)).unflatten(2, values.shape[2:])
+    return matrix @ values if axis == 1 else values @ matrix.T
 
 
 def _used_columns(matrix: np.ndarray) -> slice:

@@ -92,8 +92,8 @@ class DisplacementField:
         to more than twice its length, or sheared as at the pleura.
         """
         targets = points.reshape(-1, 3)
-        found = targets.clone()
-        active = torch.arange(len(targets), device=points.device)
+        first = sample(self.vectors, self.grid, targets)
+        found, active = targets - first, (first.abs().amax(1) > tolerance_mm).nonzero()[:, 0]
         for step in range(200):
             error = self(found[active]) - targets[active]
             unsettled = error.abs().amax(1) > tolerance_mm
@@ -103,7 +103,7 @@ class DisplacementField:
             found[active] -= error * (1.0 if step < 4 else 0.5 if step < 30 else 0.2)
         if len(active) and error.abs().max() > self.grid.spacing.min() / 2:
             raise ArithmeticError(f"the field has no inverse: {error.abs().max():.1f} mm of error remain")
-        return found.view(points.shape)
+        return found.reshape(points.shape)
 
     def inverse(self, grid: Grid) -> DisplacementField:
         """The inverse map, on a grid in `to_frame`."""
@@ -114,13 +114,14 @@ class DisplacementField:
     def jacobian(self) -> Volume:
         """The determinant: the factor by which the map changes volume. It folds where this is negative."""
         a, b, c = gradient(self.vectors, self.grid) + torch.eye(3, device=self.device).view(3, 3, 1, 1, 1)
-        return Volume((a * torch.linalg.cross(b, c, dim=0)).sum(0), self.grid)
+        x, y, z = (a[k] * (b[k - 2] * c[k - 1] - b[k - 1] * c[k - 2]) for k in range(3))
+        return Volume(x + y + z, self.grid)
 
     def pull(self, volume: Volume, grid: Grid, outside: float | None = None) -> Volume:
         """A volume of `to_frame`, seen from a grid of our own frame: out(p) = volume(self(p))."""
         require_frame(self.to_frame, volume.grid.frame)
         values = volume.values.new_empty(grid.shape)
-        slab = max(1, 2_000_000 // (len(grid.x) * len(grid.y)))
+        slab = max(1, 1_000_000 // (len(grid.x) * len(grid.y)))
         for start in range(0, len(grid.z), slab):
             window = slice(start, start + slab), slice(None), slice(None)
             values[window] = volume.sample(self.resampled_to(grid[window]).positions(), outside)

@@ -75,7 +75,7 @@ def continue_motion(thorax: Thorax, in_lungs: np.ndarray, diaphragm_mm: float, d
     still = thorax.spine | thorax.support | ((grid.y > high[1] + 5)[:, None] & thorax.body)
     free = ramp(distance_to(still, grid.spacing), 30.0) * (1 - ramp(distance_to(thorax.body, grid.spacing), 25.0))
     vectors[:2] *= blurred(free, step) * ~still * diaphragm_mm
-    sliding = (2 * blurred(np.float32(ndimage.binary_dilation(thorax.cavity)), 0.8 * step) - 1).clip(0, 1)
+    sliding = (2 * blurred(ndimage.binary_dilation(thorax.cavity).astype(np.float32), 0.8 * step) - 1).clip(0, 1)
     vectors[2] *= np.maximum(sliding, lungs) * ~(thorax.spine | thorax.support)
 
     slide = np.zeros_like(vectors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -43,7 +44,7 @@ class Instance(Base):
     excluded: Mapped[bool] = mapped_column(default=False)
 
     def header_in(self, folder: Path) -> Header:
-        return Header(**self.header | {"path": str(folder / self.header["path"])})
+        return replace(Header(**self.header), path=str(folder / self.header["path"]))
 
 
 class Case(Base):

@@ -60,10 +60,10 @@ class Route(Section):
 class Config(Section):
     ae_title: AeTitle = "DICOMNODE"
     host: IPvAnyAddress = ip_address("127.0.0.1")
-    port: int = Field(11112, ge=0, le=65535)
+    port: int = Field(default=11112, ge=0, le=65535)
     data_dir: Path = Path("~/.local/share/dicomnode")
-    quiet_seconds: float = Field(30, gt=0)
-    reg_wait_seconds: float = Field(300, ge=0)
+    quiet_seconds: float = Field(default=30, gt=0)
+    reg_wait_seconds: float = Field(default=300, ge=0)
     cbct_sources: tuple[str, ...] = ()
     peers: tuple[Peer, ...] = ()
     destinations: tuple[Destination, ...] = ()

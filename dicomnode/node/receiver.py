@@ -73,7 +73,7 @@ class Receiver:
         calling, called = _titles(event)
         header = replace(header, calling_ae=calling, called_ae=called)
         if not header.uid:
-            header = replace(header, uid=str(event.request.AffectedSOPInstanceUID))
+            header = replace(header, uid=str(event.file_meta.MediaStorageSOPInstanceUID))
         try:
             _write_durably(self._catalog.folder, path, content)
             self._catalogue(header)

@@ -143,10 +143,12 @@ def _warnings(course: Course, schedule: Schedule) -> Iterator[str]:
     if schedule.delivered is None:
         yield (
             "The number of fractions delivered is unknown: not every weekday has a CBCT, and there are no treatment "
-            "records. This is the whole course as projected, not the dose so far. Send the records, or give --delivered."
+            "records. This is the whole course as projected, not the dose so far. Send the records, or give "
+            "--delivered."
         )
     if unmatched := [str(image.day) for image in course.images if not image.positioned]:
-        yield f"No REG for {', '.join(unmatched)}: a rigid match stands in, which assumes ideal setup and hides setup error."
+        days = ", ".join(unmatched)
+        yield f"No REG for {days}: a rigid match stands in, which assumes ideal setup and hides setup error."
 
 
 def _structures(

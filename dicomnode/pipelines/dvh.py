@@ -31,7 +31,8 @@ def dvh_metrics(collection: Collection, settings: Settings, progress: Progress =
         notes.append("This dose is biologically weighted.")
 
     dose = read_dose(chosen.parts).to(choose_device(settings.device))
-    structures, found = read_structures(structure_set, ct.z if ct else None), {}
+    structures = read_structures(structure_set, ct.z if ct else None)
+    found: dict[str, Any] = {}
     for done, structure in enumerate(structures):
         progress("Computing DVHs", done / len(structures))
         if not structure.has_volume:

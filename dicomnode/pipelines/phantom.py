@@ -44,7 +44,7 @@ def hounsfield(points: Tensor) -> Tensor:
     texture = torch.stack([torch.sin(points @ wave + phase) for wave, phase in waves]).sum(0) / 8**0.5
     ribs = (4 - (ellipsoid(points, (0, 0, 0), (127, 89, 1e4))).abs()).minimum(5 * torch.cos((z - 0.3 * y) / 4) - 1)
     vertebrae = ellipsoid(points, (0, 56, 0), (19, 27, 1e4)).minimum(4 * torch.cos(z / 4) + 3)
-    layers = [
+    layers: list[tuple[Tensor, Tensor | float]] = [
         ((3 - (y - 110).abs()).minimum(165 - x.abs()), 200.0),  # the couch
         (depth["Body"], -90.0),
         (depth["Body"] - 9, 30 + 25 * texture),

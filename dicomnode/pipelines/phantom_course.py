@@ -73,7 +73,7 @@ def _write_fraction(folder: Path, patient: Dataset, ct: Sequence[Header], day: i
     scanner = {"ManufacturerModelName": "Phantom cone-beam CT", "SeriesDate": date, "SeriesTime": "080000"}
     cbct = save_series(image, patient, folder / "cbct", f"Fraction {day}", **scanner)
     match = new_object(patient, uid.SpatialRegistrationStorage, "REG", f"phantom {day}", "Couch match", 5)
-    match.update({"ContentLabel": "ONLINEMATCH", "ContentDate": date, "ContentTime": "080300"})
+    match.update(item(ContentLabel="ONLINEMATCH", ContentDate=date, ContentTime="080300"))
     match.RegistrationSequence = [
         item(
             FrameOfReferenceUID=images[0].frame,
@@ -91,16 +91,16 @@ def save_series(image: Volume, patient: Dataset, folder: Path, label: str, **att
     for number, (z, plane) in enumerate(zip(grid.z, image.numpy(), strict=True), 1):
         dataset = new_object(patient, uid.CTImageStorage, "CT", f"{grid.frame} {label}", label, 1, number)
         dataset.update(
-            {
-                "FrameOfReferenceUID": grid.frame,
-                "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"],
-                "PatientPosition": "HFS",
-                "RescaleIntercept": 0,
-                "RescaleSlope": 1,
+            item(
+                FrameOfReferenceUID=grid.frame,
+                ImageType=["ORIGINAL", "PRIMARY", "AXIAL"],
+                PatientPosition="HFS",
+                RescaleIntercept=0,
+                RescaleSlope=1,
                 **image_plane([*grid.low[:2], z], layout),
                 **pixel_attributes(plane.round().astype("<i2")),
                 **attributes,
-            }
+            )
         )
         headers.append(save_foreign(dataset, folder / f"{number:03d}.dcm"))
     return headers

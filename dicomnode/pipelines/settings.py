@@ -22,22 +22,22 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     device: Device = "auto"
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     allow_incomplete: bool = False
     accepted: tuple[str, ...] = ()
 
     # synthesize
-    diaphragm_mm: float | None = Field(None, ge=0, le=40)
+    diaphragm_mm: float | None = Field(default=None, ge=0, le=40)
     input_state: InputState | None = None
-    phases: int = Field(10, ge=2, le=50)
+    phases: int = Field(default=10, ge=2, le=50)
     model: str = "population"
     targets: tuple[str, ...] = ()
 
     # accumulate and register
-    fractions: int | None = Field(None, ge=1, le=200)
-    delivered: int | None = Field(None, ge=1, le=200)
+    fractions: int | None = Field(default=None, ge=1, le=200)
+    delivered: int | None = Field(default=None, ge=1, le=200)
     spread_evenly: bool = False
-    samples: int = Field(64, ge=8, le=1024)
+    samples: int = Field(default=64, ge=8, le=1024)
 
     @classmethod
     def checked(cls, **values: Any) -> "Settings":

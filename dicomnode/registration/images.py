@@ -74,7 +74,7 @@ class Scan:
         radius = np.linalg.norm(silhouette - silhouette.mean(0), axis=1).max()
         if len(silhouette) > 0.93 * np.pi * radius**2:
             return self
-        exposed = np.broadcast_to(view.any((1, 2))[:, None, None], view.shape)
+        exposed = np.broadcast_to(view.any((1, 2), keepdims=True), view.shape)
         beyond = exposed & (distance_to(view, grid.spacing) > 15)
         positions = to_scan.inverse()(grid.points(self.image.device))
         if (reference.body.sample(positions, 0.0).cpu().numpy()[beyond] > 0.5).sum() > 0.002 * view.sum():

@@ -46,8 +46,8 @@ class Likelihood:
         self._view_depth = scan.view_depth
 
         points = grid.points(reference.image.device)
-        low, high = (points.new_tensor(end) for end in (reference.image.grid.low, reference.image.grid.high))
-        in_ct = ((points >= low + blur_mm) & (points <= high - blur_mm)).all(-1)
+        first, last = (points.new_tensor(end) for end in (reference.image.grid.low, reference.image.grid.high))
+        in_ct = ((points >= first + blur_mm) & (points <= last - blur_mm)).all(-1)
         self._used = (in_ct & (reference.near_body.resampled_to(grid).values > 0.5)).flatten().nonzero()[:, 0]
         self._points = points.view(-1, 3)[self._used]
         self._ct_image = _at_resolution(reference.image, grid, blur_mm)
