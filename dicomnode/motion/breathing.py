@@ -46,12 +46,18 @@ class Breathing:
     thorax: Thorax
     motion: Motion
     ct_state: float
+    state_is_known: bool = True
     _forwards: dict[float, DisplacementField] = field(default_factory=dict)
     _backwards: dict[float, DisplacementField] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if min(float(self.motion.jacobian(state - self.ct_state).values.min()) for state in (0.0, 1.0)) <= 0:
+        if min(float(self.motion.jacobian(state - self.ct_state).values.min()) for state in self._reach) <= 0:
             raise Refusal("This much motion would fold the patient's tissue. Choose a smaller excursion.")
+
+    @property
+    def _reach(self) -> tuple[float, float]:
+        """The states that the patient may pass. A CT of unknown state may have caught either end of a breath."""
+        return (0.0, 1.0) if self.state_is_known else (self.ct_state - 1, self.ct_state + 1)
 
     def forward(self, state: float) -> DisplacementField:
         """From the CT to that state."""
@@ -88,10 +94,11 @@ class Breathing:
         return [s.propagated(forward, backward, self.ct.grid) if s.is_anatomy else s for s in structures]
 
     def envelope(self, target: Structure, named: Structure, states: Sequence[float]) -> Structure:
-        """Everywhere that the target goes: at those states and in steps of a tenth of a breath."""
-        states = sorted({*states, *np.linspace(0, 1, 11).round(9).tolist()})
+        """Everywhere that the target may go: at those states and in steps of a tenth of a breath."""
+        least, most = self._reach
+        states = sorted({*states, *np.arange(least, most + 0.05, 0.1).round(9).tolist()})
         vertices = self.ct.values.new_tensor(target.vertices())
-        path = torch.stack([self.forward(state)(vertices) for state in (0.0, self.ct_state, 1.0)])
+        path = torch.stack([self.forward(state)(vertices) for state in (least, self.ct_state, most)])
         grid = target.contouring_grid(self.ct.grid, path)
         if grid is None:
             return named

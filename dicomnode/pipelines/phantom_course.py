@@ -39,7 +39,8 @@ def write_course(folder: Path, cbcts: int = 3, view_radius_mm: float = 95.0) -> 
         StudyID="1",
         FrameOfReferenceUID=derived_uid("phantom frame"),
     )
-    grid = Grid.covering(np.array([-170, -125, -150]), np.array([170, 135, 130]), 2.5, patient.FrameOfReferenceUID)
+    corners = np.array([[-170, -125, -150], [170, 135, 130]])
+    grid = Grid.covering(corners[0], corners[1], [2.5, 2.5, 4.0], patient.FrameOfReferenceUID)
     ct = save_series(Volume(phantom.hounsfield(grid.points()), grid), patient, folder / "ct", "Planning CT")
     structures = [
         Structure(name, grid.frame, kind=KINDS.get(name, "ORGAN")).outlining(Volume(depth, grid), 0.0)

@@ -31,6 +31,7 @@ from dicomnode.pipelines.settings import Progress, Settings, no_progress
 
 FIRST_SERIES_NUMBER = 4000
 STATES = {"exhale": 0.0, "mid": 0.5, "inhale": 1.0}
+STATE_ASSUMED = "assumed: a free-breathing CT has no known state"
 TUMOUR = re.compile(r"gtv|tumou?r|lesion|nodule", re.IGNORECASE)
 
 
@@ -59,7 +60,8 @@ def synthesize(
     progress("Modelling the motion", 0.1)
     diaphragm_mm = model.typical_excursion_mm if settings.diaphragm_mm is None else settings.diaphragm_mm
     in_lungs = model.in_lungs(thorax.grid.points().numpy()[thorax.lungs])
-    breathing = Breathing(ct, thorax, continue_motion(thorax, in_lungs, diaphragm_mm, device), ct_state)
+    motion = continue_motion(thorax, in_lungs, diaphragm_mm, device)
+    breathing = Breathing(ct, thorax, motion, ct_state, state_is_known=state_source != STATE_ASSUMED)
     phases = [100 * k / settings.phases for k in range(settings.phases)]
     envelopes = [
         breathing.envelope(target, _envelope_of(target, k, len(targets)), [state_at(p) for p in phases])
@@ -71,10 +73,14 @@ def synthesize(
         f"Synthetic: a prediction, not a measurement. Research use only. Population motion model; diaphragm "
         f"excursion {diaphragm_mm:g} mm ({amplitude_source}); input state {ct_state:.2f} of a breath ({state_source})."
     )
-    notes = [
-        *case.notes,
-        *([] if targets else ["No ROI is a GTV or is named as a tumour, so there is no envelope."]),
-    ]
+    notes = list(case.notes)
+    if not targets:
+        notes.append("No ROI is a GTV or is named as a tumour, so there is no envelope.")
+    elif not breathing.state_is_known:
+        notes.append(
+            "The CT may have caught the tumour at either end of a breath, so the envelope reaches a whole breath "
+            "each way, beyond the phases. If its state is known, give --input-state."
+        )
     summary = provenance("synthesize", settings.of("synthesize"), device.type, case.inputs) | {
         "synthetic": True,
         "diaphragm_mm": diaphragm_mm,
@@ -102,7 +108,7 @@ def _input_state(ct: Series, settings: Settings) -> tuple[float, str]:
         )
     if ct.phase_percent is not None:
         return state_at(ct.phase_percent), "from the series description"
-    return STATES["mid"], "assumed: a free-breathing CT has no known state"
+    return STATES["mid"], STATE_ASSUMED
 
 
 def _targets(structures: Sequence[Structure], names: Sequence[str]) -> list[Structure]:

@@ -15,7 +15,7 @@ def render(result: Result) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dicomnode.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["number"] = lambda value, digits=2: "unknown" if value is None else f"{value:.{digits}f}"
+    environment.filters["number"] = lambda value, digits=2: "unknown" if value is None else f"{value:z.{digits}f}"
     environment.filters["percent"] = lambda value: "unknown" if value is None else f"{value:.0%}"
     template = environment.get_template(f"{result.summary['pipeline']}.html")
     return template.render(summary=result.summary, patient=result.patient, **_pictures(result))
