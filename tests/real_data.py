@@ -7,6 +7,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import filelock
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -21,12 +22,12 @@ def missing(what):
 
 
 def _made_once(folder, make):
-    if not folder.exists():
-        staging = folder.with_suffix(".partial")
-        shutil.rmtree(staging, ignore_errors=True)
-        CACHE.mkdir(exist_ok=True)
-        make(staging)
-        staging.rename(folder)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            staging = folder.with_suffix(".partial")
+            shutil.rmtree(staging, ignore_errors=True)
+            make(staging)
+            staging.rename(folder)
     return folder
 
 

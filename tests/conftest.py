@@ -1,0 +1,61 @@
+import json
+import signal
+import sys
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+
+from dicomnode.cli.main import main
+from tests import builders
+from tests.servers import Node
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    error: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.error
+        return json.loads(self.out)
+
+    @property
+    def refusal(self):
+        assert self.status == 2, self.out
+        assert len(self.error.splitlines()) == 1
+        return self.error
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command through the real entry point, in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dicomnode", *map(str, arguments)])
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as ended:
+            main()
+        signal.signal(signal.SIGTERM, handler)
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def node(tmp_path):
+    node = Node(tmp_path)
+    yield node
+    if node.process and node.process.poll() is None:
+        node.stop()
+
+
+@pytest.fixture
+def course(tmp_path):
+    """A small planning set, to which a test adds CBCTs."""
+    return builders.Course(tmp_path / "input")
