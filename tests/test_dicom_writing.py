@@ -1,0 +1,75 @@
+import numpy as np
+import pydicom
+import pytest
+from dicompylercore.dvh import DVH
+from pydicom import uid
+
+from dicomnode.dicom.ct import read_ct, write_ct
+from dicomnode.dicom.rtdose import add_dvhs, read_dose, write_dose
+from dicomnode.dicom.rtstruct import write_structures
+from dicomnode.dicom.writing import decimals
+from dicomnode.dose.dvh import Dvh
+from dicomnode.geometry.structure import Plane, Structure
+from dicomnode.geometry.volume import Volume
+from tests import builders
+from tests.builders import circle, collect
+from tests.scoring import dose_points, gray
+
+
+def reread(dataset, tmp_path, syntax=uid.ExplicitVRLittleEndian):
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.save_as(tmp_path / "written", enforce_file_format=True)
+    return pydicom.dcmread(tmp_path / "written")
+
+
+@pytest.mark.parametrize("position", builders.POSITIONS)
+def test_a_derived_ct_is_stored_as_its_source_was(tmp_path, position):
+    sources = builders.ct(tmp_path, builders.limb, [0, 3, 6, 12, 18], position)
+    sources[0].add_new(0x00091001, "LO", "private")
+    sources[0].save_as(tmp_path / "001.dcm")
+    (series,) = collect(tmp_path).cts()
+    for source, ours in zip(sources, write_ct(read_ct(series), series, "key", "SYNTH", 1, ""), strict=True):
+        assert np.array_equal(ours.pixel_array, source.pixel_array - 1024)
+        for keyword in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "PatientPosition"):
+            assert ours[keyword].value == source[keyword].value
+        assert ours.SOPInstanceUID != source.SOPInstanceUID
+        assert not any(element.is_private for element in ours)
+
+
+def test_very_dense_metal_does_not_overflow(course):
+    (series,) = collect(course.folder).cts()
+    ct = read_ct(series)
+    ours = next(write_ct(Volume(ct.values * 0 + 50_000, ct.grid), series, "key", "SYNTH", 1, ""))
+    assert ours.pixel_array.min() * float(ours.RescaleSlope) == pytest.approx(50_000, abs=2)
+
+
+def test_a_decimal_string_has_at_most_16_bytes():
+    (written,) = decimals([-6.3554956912994385])
+    assert len(written) <= 16
+    assert float(written) == pytest.approx(-6.3554956912994385, abs=1e-8)
+
+
+def test_a_dose_from_a_feet_first_grid_keeps_its_place(course, tmp_path):
+    def tilted(x, y, z):
+        return 60 + 0.5 * x + 0.3 * y - 0.2 * z
+
+    builders.dose(course.folder / "rtdose.dcm", tilted, [-9, -3, 0, 3], position="FFDL")
+    dose = read_dose(collect(course.folder).of_kind("RTDOSE"))
+    ours = reread(write_dose(dose, course.ct[0], course.plan, "key", "ACCUM", 1), tmp_path)
+    assert np.allclose(gray(ours), tilted(*np.moveaxis(dose_points(ours), -1, 0)), atol=1e-4)
+
+
+@pytest.mark.parametrize("syntax", [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
+def test_long_dvhs_and_contours_are_readable_in_both_encodings(course, tmp_path, syntax):
+    collection = collect(course.folder)
+    dose = write_dose(read_dose(collection.of_kind("RTDOSE")), course.ct[0], course.plan, "key", "ACCUM", 1)
+    add_dvhs(dose, *collection.structure_sets(), {11: Dvh(np.linspace(0, 70, 50), np.linspace(123.456, 0, 50), 35)})
+    assert DVH.from_dicom_dvh(reread(dose, tmp_path, syntax), 11).mean == pytest.approx(35, abs=0.05)
+
+    ring = Structure("Rückenmark", builders.FRAME, (Plane(0.0, (circle(200, count=5000),)),))
+    written = write_structures([ring], collection.cts()[0].images, course.ct[0], "key", "SYNTH", 1, "")
+    ours = reread(written, tmp_path, syntax)
+    vertices = np.reshape(ours.ROIContourSequence[0].ContourSequence[0].ContourData, (-1, 3)).astype(float)
+    assert len(vertices) > 1000
+    assert np.linalg.norm(vertices, axis=1) == pytest.approx(200, abs=0.01)
+    assert ours.StructureSetROISequence[0].ROIName == "Rückenmark"

@@ -1,0 +1,147 @@
+import datetime
+import shutil
+
+import numpy as np
+import pytest
+from pydicom import uid
+
+from dicomnode.errors import NotApplicable, Refusal
+from dicomnode.pipelines.cases import only_case
+from dicomnode.pipelines.settings import Settings
+from tests import builders
+from tests.builders import MONDAY, collect, edit, limb, slope
+
+
+def link(course, pipeline="accumulate", **settings):
+    return only_case(collect(course.folder), pipeline, Settings(**settings))
+
+
+def test_a_second_cbct_on_a_day_or_a_resend_adds_no_fraction_and_the_last_matched_one_counts(course):
+    course.add_cbct(0)
+    last_matched = course.add_cbct(0, name="again", SeriesTime="081000")
+    course.add_cbct(0, name="after", SeriesTime="083000", matched=False)
+    shutil.copytree(course.folder / "again", course.folder / "resent")
+    case = link(course)
+    assert case.schedule.delivered == 1
+    assert [image.series.uid for image in case.course.images] == [last_matched[0].SeriesInstanceUID]
+
+
+def test_the_online_match_wins_over_an_offline_review(course):
+    cbct = course.add_cbct()
+    builders.registration(course.folder / "r.dcm", course.ct, cbct, np.eye(4), ContentLabel="OFFLINE", ContentTime="17")
+    assert link(course).course.images[0].match.label == "ONLINEMATCH"
+
+
+def test_records_count_the_fractions_and_an_unfinished_one_is_refused(course):
+    course.add_cbct()
+    for number in (1, 2, 3):
+        builders.record(course.folder / f"record{number}.dcm", course.plan, number, MONDAY + datetime.timedelta(number))
+    assert link(course).schedule.counts == (3,)
+    builders.record(course.folder / "record3.dcm", course.plan, 3, MONDAY + datetime.timedelta(3), ending="MACHINE")
+    with pytest.raises(Refusal, match="beam 2 of fraction 3"):
+        link(course)
+
+
+def test_without_a_plan_the_number_of_fractions_must_be_given(course):
+    course.add_cbct()
+    (course.folder / "rtplan.dcm").unlink()
+    with pytest.raises(Refusal, match=r"number of fractions is unknown.*--fractions"):
+        link(course)
+    assert link(course, fractions=20).schedule.planned == 20
+
+
+def test_a_number_of_fractions_that_contradicts_the_plan_is_refused(course):
+    course.add_cbct()
+    with pytest.raises(Refusal, match="has 30 fractions, but 20"):
+        link(course, fractions=20)
+
+
+@pytest.mark.parametrize("matched", [True, False])
+def test_another_patients_cbct_is_refused(course, matched):
+    course.add_cbct(0)
+    course.add_cbct(1, matched=matched, PatientID="someone else")
+    with pytest.raises(Refusal, match="another patient"):
+        link(course)
+
+
+def test_an_empty_patient_id_links_nothing(course):
+    course.add_cbct(matched=False)
+    edit(course.folder, PatientID="")
+    with pytest.raises(Refusal, match="links to no planned dose"):
+        link(course)
+
+
+def test_a_differing_birth_date_is_reported_and_not_refused(course):
+    course.add_cbct()
+    edit(course.folder / "rtplan.dcm", PatientBirthDate="19500101")
+    assert "birth date in the RTPLAN differs" in " ".join(link(course).course.notes)
+
+
+def test_protons_are_refused(course):
+    course.add_cbct()
+    builders.plan(course.folder / "rtplan.dcm", course.structures, 30, "PROTON", SOPInstanceUID=course.plan.SOPInstanceUID)
+    with pytest.raises(Refusal, match="PROTON"):
+        link(course)
+
+
+def test_two_plans_on_one_ct_are_refused(course):
+    course.add_cbct()
+    boost = builders.plan(course.folder / "boost.dcm", course.structures, 5)
+    builders.dose(course.folder / "boost_dose.dcm", slope, [0, 3], boost)
+    with pytest.raises(Refusal, match="2 plans"):
+        link(course)
+
+
+def test_a_reg_whose_cbct_is_missing_is_refused(course):
+    course.add_cbct(0)
+    course.add_cbct(1)
+    shutil.rmtree(course.folder / "day_1/cbct")
+    with pytest.raises(Refusal, match="2026-03-03 lists is missing"):
+        link(course)
+
+
+@pytest.mark.parametrize("lost", ["ct/021.dcm", "day_0/cbct/001.dcm"])
+def test_missing_end_slices_stop_the_work_until_a_person_accepts_them(course, lost):
+    course.add_cbct()
+    (course.folder / lost).unlink()
+    with pytest.raises(Refusal, match="lacks 1 of the 21 slices"):
+        link(course)
+    assert "lacks 1 of the 21 slices" in " ".join(link(course, allow_incomplete=True).course.notes)
+
+
+def test_a_gap_cannot_be_accepted(course):
+    course.add_cbct()
+    (course.folder / "ct/010.dcm").unlink()
+    with pytest.raises(Refusal, match="has a gap"):
+        link(course, allow_incomplete=True)
+
+
+def test_one_uid_with_two_contents_is_refused(course):
+    course.add_cbct()
+    edit(shutil.copy(course.folder / "rtdose.dcm", course.folder / "rescaled.dcm"), DoseGridScaling=2e-5)
+    with pytest.raises(Refusal, match="twice with different contents"):
+        link(course)
+
+
+def test_a_structure_set_is_not_put_on_another_ct_of_the_same_size(course):
+    builders.ct(course.folder / "ct", limb, np.arange(-30, 31, 3), size=(48, 48), spacing=(2, 2))
+    with pytest.raises(Refusal, match="drawn on a CT that is not here"):
+        link(course, "synthesize")
+
+
+@pytest.mark.parametrize("description", ["Thorax AVG", "4D MIP"])
+def test_an_average_or_a_mip_is_not_synthesised(course, description):
+    edit(course.folder / "ct", SeriesDescription=description)
+    with pytest.raises(NotApplicable, match="already holds the motion"):
+        link(course, "synthesize")
+
+
+def test_inspect_says_what_would_run_and_what_is_missing(cli, course):
+    for phase in (0, 30, 60):
+        frame = uid.generate_uid(entropy_srcs=["4DCT"])
+        builders.ct(course.folder / f"{phase}", limb, [0, 3], SeriesDescription=f"T={phase}%", FrameOfReferenceUID=frame)
+    cases = cli("inspect", course.folder, "--json").json["cases"]
+    assert sorted(case["state"] for case in cases) == ["ready", "skipped", "skipped", "skipped", "waiting"]
+    assert "No CBCT links to this plan" in cases[-1]["reason"]
+    course.add_cbct()
+    assert "1 of 30 fractions delivered" in cli("inspect", course.folder).out
