@@ -56,7 +56,7 @@ def test_a_dose_from_a_feet_first_grid_keeps_its_place(course, tmp_path):
     builders.dose(course.folder / "rtdose.dcm", tilted, [-9, -3, 0, 3], position="FFDL")
     dose = read_dose(collect(course.folder).of_kind("RTDOSE"))
     ours = reread(write_dose(dose, course.ct[0], course.plan, "key", "ACCUM", 1), tmp_path)
-    assert np.allclose(gray(ours), tilted(*np.moveaxis(dose_points(ours), -1, 0)), atol=1e-4)
+    assert np.allclose(gray(ours), tilted(*np.moveaxis(dose_points(ours), -1, 0)), atol=1e-3)
 
 
 @pytest.mark.parametrize("syntax", [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])

@@ -82,6 +82,7 @@ def write_ct(
                 DerivationDescription=derivation,
                 SourceImageSequence=[reference(header, PurposeOfReferenceCodeSequence=[purpose])],
                 AcquisitionNumber=None,
+                Laterality=None,
                 PatientPosition=like.get("PatientPosition"),
                 KVP=_copied(like, "KVP"),  # planning systems choose their HU calibration by it
                 SliceThickness=decimals(np.abs(np.gradient(source.z))[number - 1].round(3)),

@@ -63,6 +63,7 @@ def write_deformable(
     when = source.when or registered.when or "19000101000000"  # required, and a retry must give the same
     dataset.update(
         item(
+            Laterality=None,
             ContentDate=when[:8],
             ContentTime=when[8:],
             ContentLabel="DEFORMABLE",

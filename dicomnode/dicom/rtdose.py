@@ -63,8 +63,9 @@ def _read_one(header: Header) -> Volume:
 def write_dose(dose: Volume, like: Dataset, plan: Dataset, key: str, label: str, series_number: int) -> Dataset:
     """A plan's dose, stored along the patient's axes."""
     grid: Grid = dose.grid
-    scaling = f"{max(float(dose.values.max()), 1e-3) / 2.0e9:.6e}"  # some readers take the pixels as signed
-    frames = np.rint(dose.numpy().clip(0).astype(float) / float(scaling)).astype("<u4")
+    # 16 bits resolve 1 mGy in 65 Gy, and dciodvfy cannot check a dose of 32.
+    scaling = f"{max(float(dose.values.max()), 1e-3) / 65_500:.6e}"
+    frames = np.rint(dose.numpy().clip(0).astype(float) / float(scaling)).astype("<u2")
     layout = Layout(grid.low.tolist(), (1, 0, 0, 0, 1, 0), grid.spacing[1::-1].tolist(), grid.shape[1:])
     dataset = new_object(like, uid.RTDoseStorage, "RTDOSE", key, label, series_number)
     dataset.update(
