@@ -177,7 +177,9 @@ def record(path, plan, fraction, day, ending="NORMAL"):
         for number, status in ((1, "NORMAL"), (2, ending))
     ]
     own = {"TreatmentDate": f"{day:%Y%m%d}", "TreatmentSessionBeamSequence": beams}
-    return save(path, uid.RTBeamsTreatmentRecordStorage, "RTRECORD", own | {"ReferencedRTPlanSequence": [reference(plan)]})
+    return save(
+        path, uid.RTBeamsTreatmentRecordStorage, "RTRECORD", own | {"ReferencedRTPlanSequence": [reference(plan)]}
+    )
 
 
 def limb(x, y, z, seed=0):
@@ -210,7 +212,9 @@ class Course:
         to_planning[:3, 3] = 7, -4, 5
 
         def seen(*position):
-            return 0.9 * (anatomy(*(p + m - e for p, m, e in zip(position, (7, -4, 5), error, strict=True))) + 1000) - 1000
+            return (
+                0.9 * (anatomy(*(p + m - e for p, m, e in zip(position, (7, -4, 5), error, strict=True))) + 1000) - 1000
+            )
 
         own = {"FrameOfReferenceUID": uid.generate_uid(), "ManufacturerModelName": "Patient Verification"}
         own |= {"SeriesDate": f"{MONDAY + datetime.timedelta(days):%Y%m%d}", "SeriesTime": "080000"}

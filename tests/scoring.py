@@ -4,6 +4,7 @@ import numpy as np
 import pydicom
 import SimpleITK as sitk
 from scipy import ndimage
+from skimage.draw import polygon2mask
 
 CBCT_RADIUS_MM, CBCT_HALF_LENGTH_MM = 125.0, 75.0
 
@@ -23,7 +24,9 @@ def mean_distance(first, second):
 
 
 def ct_image(folder):
-    return sitk.DICOMOrient(sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32))
+    return sitk.DICOMOrient(
+        sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32)
+    )
 
 
 def gray(dose):
@@ -97,3 +100,15 @@ def mean_dose_shifts(summary):
     """Delivered less planned mean dose in Gy, for each ROI that has any part in the dose grid."""
     means = {name: roi["metrics"]["Dmean"] for name, roi in summary["structures"].items() if roi["coverage"]}
     return {name: mean["delivered"] - mean["planned"] for name, mean in means.items()}
+
+
+def mask(structure_set, name, image):
+    """The voxels whose centres are in the one ROI whose name starts so, by the even-odd rule."""
+    dataset, inside = pydicom.dcmread(structure_set, force=True), np.zeros(image.GetSize()[::-1], bool)
+    (number,) = (roi.ROINumber for roi in dataset.StructureSetROISequence if roi.ROIName.lower().startswith(name))
+    (drawn,) = (roi for roi in dataset.ROIContourSequence if roi.ReferencedROINumber == number)
+    for contour in drawn.ContourSequence:
+        index = (np.reshape(contour.ContourData, (-1, 3)).astype(float) - image.GetOrigin()) / image.GetSpacing()
+        if 0 <= (plane := round(index[0, 2])) < len(inside):
+            inside[plane] ^= polygon2mask(inside.shape[1:], index[:, 1::-1])
+    return inside

@@ -55,7 +55,7 @@ def storescp(folder, port):
 
 
 def storescu(port, files, calling="STORESCU", called="DICOMNODE"):
-    command = [program("storescu"), "--aetitle", calling, "--call", called, LOOPBACK, str(port), *files]
+    command = [program("storescu"), "--required", "--aetitle", calling, "--call", called, LOOPBACK, str(port), *files]
     return subprocess.run(command, env=DCMTK, capture_output=True, check=False).returncode
 
 

@@ -1,7 +1,6 @@
 """The limb lies in a dose that rises by 0.5 Gy a millimetre, so every expected value is arithmetic."""
 
 import json
-from functools import partial
 
 import numpy as np
 import pytest
@@ -72,7 +71,9 @@ def test_a_dose_of_one_session_is_not_divided_again(accumulate, course):
 def test_tissue_that_moves_past_the_planned_skin_or_out_of_the_grid_collects_no_zeros(accumulate, course):
     course.add_cbct(error=(4, 0, 0))
     rois = [("Skin", prism(square(2, (33, 0)), [-3, 0, 3]))]
-    builders.structure_set(course.folder / "rtstruct.dcm", rois, course.ct, SOPInstanceUID=course.structures.SOPInstanceUID)
+    builders.structure_set(
+        course.folder / "rtstruct.dcm", rois, course.ct, SOPInstanceUID=course.structures.SOPInstanceUID
+    )
     heights = range(-30, 31, 3)
     builders.dose(course.folder / "rtdose.dcm", lambda x, y, z: 60.0 * (np.hypot(x, y) < 38), heights, course.plan)
     assert mean(accumulate(), "Skin")["delivered"] == pytest.approx(2, abs=0.01)
@@ -94,15 +95,17 @@ def test_a_rerun_gives_the_same_bytes_and_a_changed_result_new_uids(accumulate, 
 
 
 @pytest.mark.parametrize("matched", [True, False])
-def test_a_cbct_of_other_anatomy_under_the_right_patient_id_is_refused(cli, course, tmp_path, matched):
-    course.add_cbct(anatomy=partial(limb, seed=1), matched=matched)
+def test_a_cbct_of_another_site_is_refused(cli, course, tmp_path, matched):
+    course.add_cbct(anatomy=lambda x, y, z: limb(x / 2, y / 2, z, seed=1), matched=matched)
     assert "does not match the planning CT" in cli("accumulate", course.folder, "--out", tmp_path / "out").refusal
 
 
 def test_names_stay_text_in_the_report(accumulate, course, tmp_path):
     course.add_cbct()
     rois = [("<script>$x^{", prism(square(5), [-3, 0, 3]))]
-    builders.structure_set(course.folder / "rtstruct.dcm", rois, course.ct, SOPInstanceUID=course.structures.SOPInstanceUID)
+    builders.structure_set(
+        course.folder / "rtstruct.dcm", rois, course.ct, SOPInstanceUID=course.structures.SOPInstanceUID
+    )
     accumulate()
     page = (tmp_path / "out/report.html").read_text()
     assert "&lt;script&gt;$x^{" in page

@@ -59,7 +59,11 @@ def test_labels_stay_text_on_the_terminal(cli, course):
 
 @pytest.mark.parametrize(
     "content",
-    ["x,y,z\n1.5,-2,3\n", "\ufeffX;Y;Z\r\n1,5;-2;3\r\n\r\n", "Landmarks\nname\tz (mm)\ty (mm)\tx (mm)\ncarina\t3\t-2\t1.5"],
+    [
+        "x,y,z\n1.5,-2,3\n",
+        "\ufeffX;Y;Z\r\n1,5;-2;3\r\n\r\n",
+        "Landmarks\nname\tz (mm)\ty (mm)\tx (mm)\ncarina\t3\t-2\t1.5",
+    ],
 )
 def test_points_are_read_as_spreadsheets_save_them(tmp_path, content):
     (tmp_path / "points.csv").write_bytes(content.encode())
@@ -68,7 +72,12 @@ def test_points_are_read_as_spreadsheets_save_them(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("1,2,3\n", "no header"), ("x,y,z\n1,,3\n", "Line 2"), ("x,y,z\n1,5,2,3\n", "decimal commas"), ("x,y,z", "no points")],
+    [
+        ("1,2,3\n", "no header"),
+        ("x,y,z\n1,,3\n", "Line 2"),
+        ("x,y,z\n1,5,2,3\n", "decimal commas"),
+        ("x,y,z", "no points"),
+    ],
 )
 def test_ambiguous_points_are_refused(tmp_path, content, cause):
     (tmp_path / "points.csv").write_text(content)

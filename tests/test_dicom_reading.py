@@ -54,7 +54,9 @@ def test_missing_slices_are_told_from_uneven_spacing(tmp_path, lost):
         only_series(tmp_path)
 
 
-@pytest.mark.parametrize("oddity", [{"ImagePositionPatient": None}, {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]}])
+@pytest.mark.parametrize(
+    "oddity", [{"ImagePositionPatient": None}, {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]}]
+)
 def test_an_image_that_is_no_slice_is_left_out_alone(tmp_path, oddity):
     builders.ct(tmp_path, ramp, HEIGHTS)
     edit(shutil.copy(tmp_path / "005.dcm", tmp_path / "odd.dcm"), SOPInstanceUID=uid.generate_uid(), **oddity)

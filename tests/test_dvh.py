@@ -75,7 +75,9 @@ def test_beam_doses_are_summed_only_when_all_are_there_and_no_total_is(cli, cour
         beam = builders.item(ReferencedBeamSequence=[builders.item(ReferencedBeamNumber=number)])
         plans = [builders.reference(course.plan, ReferencedFractionGroupSequence=[beam])]
         path = course.folder / f"beam{number}.dcm"
-        builders.dose(path, lambda x, y, z: 0 * x + 7, HEIGHTS, DoseSummationType="BEAM", ReferencedRTPlanSequence=plans)
+        builders.dose(
+            path, lambda x, y, z: 0 * x + 7, HEIGHTS, DoseSummationType="BEAM", ReferencedRTPlanSequence=plans
+        )
 
     def mean():
         return cli("dvh", course.folder, "--json").json["structures"]["Cube"]["metrics"]["Dmean"]

@@ -79,7 +79,9 @@ def test_a_differing_birth_date_is_reported_and_not_refused(course):
 
 def test_protons_are_refused(course):
     course.add_cbct()
-    builders.plan(course.folder / "rtplan.dcm", course.structures, 30, "PROTON", SOPInstanceUID=course.plan.SOPInstanceUID)
+    builders.plan(
+        course.folder / "rtplan.dcm", course.structures, 30, "PROTON", SOPInstanceUID=course.plan.SOPInstanceUID
+    )
     with pytest.raises(Refusal, match="PROTON"):
         link(course)
 
@@ -139,7 +141,9 @@ def test_an_average_or_a_mip_is_not_synthesised(course, description):
 def test_inspect_says_what_would_run_and_what_is_missing(cli, course):
     for phase in (0, 30, 60):
         frame = uid.generate_uid(entropy_srcs=["4DCT"])
-        builders.ct(course.folder / f"{phase}", limb, [0, 3], SeriesDescription=f"T={phase}%", FrameOfReferenceUID=frame)
+        builders.ct(
+            course.folder / f"{phase}", limb, [0, 3], SeriesDescription=f"T={phase}%", FrameOfReferenceUID=frame
+        )
     cases = cli("inspect", course.folder, "--json").json["cases"]
     assert sorted(case["state"] for case in cases) == ["ready", "skipped", "skipped", "skipped", "waiting"]
     assert "No CBCT links to this plan" in cases[-1]["reason"]

@@ -90,7 +90,9 @@ def test_a_held_case_runs_once_when_it_is_whole_and_a_new_cbct_costs_one_registr
     assert "Zebra" not in node.logged()
 
 
-def test_a_person_resolves_holds_and_the_result_is_kept_until_there_is_a_destination(node, start, course, cli, tmp_path):
+def test_a_person_resolves_holds_and_the_result_is_kept_until_there_is_a_destination(
+    node, start, course, cli, tmp_path
+):
     def release(cause, *options, state="held"):
         case = node.case("accumulate", state)
         assert cause in case["reason"]
@@ -127,7 +129,9 @@ def test_a_job_that_was_cut_off_is_finished_after_a_restart(node, start, course,
     assert len(objects_in(node.data / "results", "RTDOSE")) == len(list((node.data / "results").iterdir())) == 1
 
 
-def test_the_outbox_outlasts_a_destination_that_is_down_or_full_and_a_refusal_stops_nothing_else(node, start, course, cli):
+def test_the_outbox_outlasts_a_destination_that_is_down_or_full_and_a_refusal_stops_nothing_else(
+    node, start, course, cli
+):
     course.add_cbct()
     port, full = free_port(), iter([0xA700])
     start("--send-to", f"PACS@{LOOPBACK}:{port}")

@@ -46,7 +46,9 @@ def test_the_gradient_is_that_of_the_energy():
 def test_laplace_draws_have_the_covariance_of_a_known_posterior():
     dense = torch.autograd.functional.jacobian(PRIOR.gradient, noise(0)).view(NODES.numel(), -1).double()
     factor = Cholesky(MESH, PRIOR.hessian(noise(0)), PRIOR.tether)
-    assert torch.allclose(factor.solve(noise(1)).flatten().double(), dense.inverse() @ noise(1).flatten().double(), atol=1e-3)
+    assert torch.allclose(
+        factor.solve(noise(1)).flatten().double(), dense.inverse() @ noise(1).flatten().double(), atol=1e-3
+    )
     drawn = factor.draw(20_000, torch.Generator().manual_seed(0)).flatten(1).double()
     assert (drawn.T.cov() - dense.inverse()).abs().max() < 0.06 * dense.inverse().max()
 
@@ -69,7 +71,9 @@ def test_points_are_found_in_the_moving_images_own_frame(course, register, tmp_p
     assert summary["start"] == ("REG" if matched else "rigid match")
     assert found[:, :3] == pytest.approx(POINTS + np.subtract([2, -1, 1.5], [7, -4, 5]), abs=0.25)
     assert (tmp_path / "out/points.csv").read_text().startswith("x,y,z,cxx,cxy,cxz,cyy,cyz,czz\n")
-    assert scoring.deformed(*scoring.objects_in(tmp_path / "out", "REG"), POINTS) == pytest.approx(found[:, :3], abs=0.05)
+    assert scoring.deformed(*scoring.objects_in(tmp_path / "out", "REG"), POINTS) == pytest.approx(
+        found[:, :3], abs=0.05
+    )
 
 
 def test_a_point_that_no_image_shows_is_less_certain(course, register):

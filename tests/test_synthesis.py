@@ -60,14 +60,14 @@ def test_the_abdomen_follows_the_lung_slides_and_spine_and_couch_stay(breathing)
         assert travel(breathing, *still).norm() < 0.1
 
 
-def test_the_lungs_keep_their_mass_as_they_fill(breathing):
+def test_the_parenchyma_keeps_its_mass_as_the_lungs_fill(breathing):
     lungs = Volume.from_numpy(breathing.thorax.lungs, breathing.thorax.grid)
     masses, volumes = [], []
     for state in (0.0, 1.0):
         hu = breathing.image(state).values
-        inside = (breathing.backward(state).pull(lungs, GRID).values > 0.5) & (hu < -400)
-        masses.append(float((hu[inside] + 1000).sum()))
+        inside = breathing.backward(state).pull(lungs, GRID).values > 0.5
         volumes.append(int(inside.sum()))
+        masses.append(float(hu[inside].median() + 1000) * volumes[-1])  # the median is parenchyma, not vessel
     assert volumes[1] > 1.08 * volumes[0]
     assert masses[1] == pytest.approx(masses[0], rel=0.03)
 
@@ -87,9 +87,12 @@ def test_fitting_recovers_a_known_motion_whatever_each_patients_shift_size_and_d
     rng = np.random.default_rng(0)
     cube = rng.uniform(-1, 1, (3000, 3))
     descent = np.outer((0.9 - cube[:, 2]).clip(0) ** 2, [0, 0, -1])
-    patients = [(cube * size, cube * size + depth * descent + rng.normal(0, 30, 3)) for size, depth in [(90, 3), (120, 5)]]
+    patients = [
+        (cube * size, cube * size + depth * descent + rng.normal(0, 30, 3)) for size, depth in [(90, 3), (120, 5)]
+    ]
     expected = descent / np.percentile(-descent[:, 2], 95)
-    assert PopulationModel.fit(patients).in_lungs(cube * 100) == pytest.approx(expected, abs=0.02)
+    within = np.abs(cube).max(1) < 0.97  # beyond the lungs' box the motion is held constant
+    assert PopulationModel.fit(patients).in_lungs(cube * 100)[within] == pytest.approx(expected[within], abs=0.02)
 
 
 def test_the_patient_position_does_not_change_the_motion(cli, tmp_path):

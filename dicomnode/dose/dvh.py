@@ -71,8 +71,12 @@ class Region:
         weights = inside[layer, row, column] * thickness[layer] * step**2 / 1000
         x, y, heights = (inside.new_tensor(axis) for axis in grid.axes)
         centres = torch.stack([x[column], y[row], heights[layer]])
-        known = dose.grid.contains(centres.T)
-        return cls(structure, centres[:, known].T, weights[known].double(), float(weights.double().sum()))
+
+        # Likewise a point at the edge of the dose grid stands for the part of its cell that is in the grid.
+        first, last = (inside.new_tensor(face)[:, None] for face in dose.grid.bounds)
+        depth = (centres - first).minimum(last - centres)
+        known = weights * (0.5 + depth / step).clamp_(0, 1).prod(0)
+        return cls(structure, centres[:, known > 0].T, known[known > 0].double(), float(weights.double().sum()))
 
     @property
     def coverage(self) -> float:

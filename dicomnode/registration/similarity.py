@@ -1,9 +1,10 @@
 """The likelihood of a scan, given the planning CT and where its tissue lies.
 
-    scan(x + u(x)) = gain(x) * ct(x) + offset(x) + scale(x) * Student-t noise
+    scan(x + u(x)) = gain(x) * softened ct(x) + offset(x) + scale(x) * Student-t noise
 
 Gain, offset and scale vary slowly, so they absorb shading and not anatomy. The heavy tails let
-streaks, and gas that came or went, be outliers.
+streaks, and gas that came or went, be outliers. The softening, one number for each axis, is the
+difference in the two scanners' sharpness, which would otherwise be read as a shift of the skin.
 
 The scan's values are the data and stay put; it is the CT that moves against them. Forces therefore
 come from edges of the CT alone, and an artefact, which has no edge there, cannot push tissue away.
@@ -28,6 +29,7 @@ GAIN_PRIOR_HU = 40.0  # with less contrast than this in a window, the gain stays
 NOISE_FLOOR_HU = 4.0
 RIM_MM = 6.0
 EDGE_MM = 0.3  # two scanners draw the same edge differently by about this much
+SOFTENING = (-0.15, 0.33)  # the least and most of a second difference that is added; a third makes a box filter
 VOXELS_PER_OBSERVATION = 5.0  # in blur widths, along each axis: neighbouring residuals are not independent
 
 
@@ -53,6 +55,10 @@ class Likelihood:
         self._ct_image = _at_resolution(reference.image, grid, blur_mm)
         self._ct = self._ct_image.values.flatten()[self._used]
         self._ct_slope = gradient(self._ct_image.values[None], grid)[0].flatten(1).T[self._used]
+        values = self._ct_image.values
+        bends = [values.diff(2, k, values.narrow(k, 0, 1), values.narrow(k, -1, 1)) for k in range(3)]
+        self._ct_bend = torch.stack([bend.flatten()[self._used] for bend in bends], dim=1)
+        self._softening = values.new_zeros(3)
 
         low, high = scan.view.grid.box_of(scan.view.numpy() > 0)
         scan_grid = Grid.covering(low, high, 0.75 * grid.spacing[0], scan.image.grid.frame)
@@ -78,7 +84,7 @@ class Likelihood:
                 "The two images share less than 20 cc of the patient. Check that they show the same "
                 "anatomy and that the REG belongs to them."
             )
-        ct, scan = self._ct, self._scan.sample(positions)
+        ct, scan = self._ct + self._ct_bend @ self._softening, self._scan.sample(positions)
         ct_mean, scan_mean, ct_square, product = self._local_means(seen, ct, scan, ct**2, ct * scan)
         ct_var = (ct_square - ct_mean**2).clamp(min=0)
         covariance = product - ct_mean * scan_mean
@@ -91,6 +97,7 @@ class Likelihood:
         edges = (EDGE_MM * self._gain) ** 2 * self._ct_slope.square().sum(1)
         self._variance = spread**2 + edges + NOISE_FLOOR_HU**2
         self._weight = seen * min(1.0, (self.grid.spacing[0] / (VOXELS_PER_OBSERVATION * self._blur_mm)) ** 3)
+        self._soften(seen)
 
         # The correlation of the two images' detail, once shading is out, where the CT has any.
         detail = self._gain * (ct - ct_mean)
@@ -100,6 +107,15 @@ class Likelihood:
         contrast = seen * ct_var / (ct_var + GAIN_PRIOR_HU**2)
         local = shared / (ct_power * scan_power + 1).sqrt()
         self.correlation = float((contrast * local).sum() / contrast.sum().clamp(min=1e-9))
+
+    def _soften(self, seen: Tensor) -> None:
+        """One step of weighted least squares. The gain follows at the next `adapt`."""
+        terms = self._gain[:, None] * self._ct_bend
+        weighted = terms.T * (seen / (DEGREES_OF_FREEDOM * self._variance + self._residual**2))
+        step = torch.linalg.solve(weighted @ terms + torch.eye(3, device=seen.device), weighted @ self._residual)
+        softening = (self._softening + step).clamp(*SOFTENING)
+        self._residual = self._residual - terms @ (softening - self._softening)
+        self._softening = softening
 
     def energy(self, displacement: Tensor) -> float:
         further = displacement.view(-1, 3)[self._used] - self._adapted

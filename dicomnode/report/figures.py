@@ -59,9 +59,9 @@ class Cut:
         return image
 
     def outline(self, axes: Axes, volume: Volume, level: float, colour: str) -> None:
-        values = np.nan_to_num(self.values(volume), nan=level - 1)
-        if values.max() > level:
-            axes.contour(self._across, self._up, values, [level], colors=colour, linewidths=0.9)
+        values = self.values(volume)
+        if (values > level).any():
+            axes.contour(self._across, self._up, values, [level], colors=colour, linewidths=0.9, linestyles="solid")
 
 
 def dvh_band(band: Band, top_gy: float, word: str) -> str:

@@ -1,0 +1,60 @@
+"""The peer for registration: elastix's default B-spline with mutual information. Writes the field as OUT."""
+
+import argparse
+from pathlib import Path
+
+import itk
+import numpy as np
+import SimpleITK as sitk
+
+from tests import scoring
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("fixed", "moving", "out"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--grid-mm", type=float, default=20)
+    parser.add_argument("--metric", default="AdvancedMattesMutualInformation")
+    parser.add_argument("--to-cbct", type=Path, help="a 4 x 4 matrix: MOVING is a simulated CBCT, and this its match")
+    arguments = parser.parse_args()
+    fixed, moving, masks = scoring.ct_image(arguments.fixed), scoring.ct_image(arguments.moving), {}
+    if arguments.to_cbct:
+        fixed, moving, seen = _in_planning_frame(fixed, moving, np.loadtxt(arguments.to_cbct))
+        masks = {"fixed_mask": _as_itk(seen)}
+
+    parameters = itk.ParameterObject.New()
+    parameters.AddParameterMap(parameters.GetDefaultParameterMap("bspline", 3, arguments.grid_mm))
+    parameters.SetParameter("Metric", [arguments.metric, "TransformBendingEnergyPenalty"])
+    parameters.SetParameter("WriteResultImage", "false")
+    images = _as_itk(fixed), _as_itk(moving)
+    _, found = itk.elastix_registration_method(*images, parameter_object=parameters, **masks)
+    field = itk.transformix_deformation_field(images[1], found, output_directory=str(arguments.out.parent))
+    itk.imwrite(field, arguments.out)
+
+
+def _in_planning_frame(ct: sitk.Image, cbct: sitk.Image, to_cbct: np.ndarray) -> list[sitk.Image]:
+    """Both images and the field of view, with 1.5 mm pixels around the CBCT."""
+    match = sitk.AffineTransform(to_cbct[:3, :3].ravel().tolist(), to_cbct[:3, 3].tolist())
+    half, spacing = np.array([130, 130, scoring.CBCT_HALF_LENGTH_MM]), np.array([1.5, 1.5, 2.5])
+    box = sitk.Image((2 * half / spacing).astype(int).tolist(), sitk.sitkFloat32)
+    box.SetOrigin((np.linalg.inv(to_cbct)[:3, 3] - half).tolist())
+    box.SetSpacing(spacing.tolist())
+    ct, cbct = (
+        sitk.Resample(image, box, t, sitk.sitkLinear, -1000) for image, t in ((ct, sitk.Transform()), (cbct, match))
+    )
+    y, x = np.meshgrid(*(np.arange(n) * 1.5 - 130 for n in box.GetSize()[:2]), indexing="ij")
+    seen = sitk.GetImageFromArray(np.uint8([np.hypot(x, y) < scoring.CBCT_RADIUS_MM - 10] * box.GetDepth()))
+    seen.CopyInformation(box)
+    return [ct, cbct, seen]
+
+
+def _as_itk(image: sitk.Image) -> itk.Image:
+    converted = itk.image_from_array(sitk.GetArrayFromImage(image))
+    converted.SetOrigin(image.GetOrigin())
+    converted.SetSpacing(image.GetSpacing())
+    return converted
+
+
+if __name__ == "__main__":
+    main()
