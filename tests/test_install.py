@@ -1,4 +1,4 @@
-"""The package as users get it, away from the checkout. It borrows this environment's libraries, to save the download."""
+"""The package as users get it, away from the checkout. It borrows this environment's libraries."""
 
 import json
 import shutil

@@ -183,7 +183,8 @@ def test_another_patients_cbct_and_a_changed_resend_are_held_and_nothing_is_lost
 def test_a_route_is_chosen_by_ae_title_and_tags(node, start, course):
     course.add_cbct(StationName="Linac 2")
     (course.folder / "rtplan.dcm").unlink()
-    route = '[[routes]]\npipeline = "accumulate"\ncalled_ae_title = "SBRT"\ntags.StationName = "{}"\nsettings.fractions = {}\n'
+    route = '[[routes]]\npipeline = "accumulate"\ncalled_ae_title = "SBRT"\n'
+    route += 'tags.StationName = "{}"\nsettings.fractions = {}\n'
     start(config=route.format("linac 1", 3) + route.format("linac ?", 5))
     node.send(course.folder, called="SBRT")
     node.case("accumulate", "kept")

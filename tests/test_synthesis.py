@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -62,14 +63,15 @@ def test_the_abdomen_follows_the_lung_slides_and_spine_and_couch_stay(breathing)
 
 def test_the_parenchyma_keeps_its_mass_as_the_lungs_fill(breathing):
     lungs = Volume.from_numpy(breathing.thorax.lungs, breathing.thorax.grid)
-    masses, volumes = [], []
+    even = Volume(torch.where(lungs.resampled_to(GRID).values > 0, -800.0, breathing.ct.values), GRID)
+    breathing, masses, volumes = replace(breathing, ct=even), [], []
     for state in (0.0, 1.0):
         hu = breathing.image(state).values
         inside = breathing.backward(state).pull(lungs, GRID).values > 0.5
         volumes.append(int(inside.sum()))
-        masses.append(float(hu[inside].median() + 1000) * volumes[-1])  # the median is parenchyma, not vessel
+        masses.append(float((hu[inside] + 1000).sum()))
     assert volumes[1] > 1.08 * volumes[0]
-    assert masses[1] == pytest.approx(masses[0], rel=0.03)
+    assert masses[1] == pytest.approx(masses[0], rel=0.02)
 
 
 def test_the_envelope_of_a_ct_in_an_unknown_state_reaches_a_whole_breath_each_way(breathing):

@@ -73,8 +73,8 @@ class Region:
         centres = torch.stack([x[column], y[row], heights[layer]])
 
         # Likewise a point at the edge of the dose grid stands for the part of its cell that is in the grid.
-        first, last = (inside.new_tensor(face)[:, None] for face in dose.grid.bounds)
-        depth = (centres - first).minimum(last - centres)
+        near, far = (inside.new_tensor(face)[:, None] for face in dose.grid.bounds)
+        depth = (centres - near).minimum(far - centres)
         known = weights * (0.5 + depth / step).clamp_(0, 1).prod(0)
         return cls(structure, centres[:, known > 0].T, known[known > 0].double(), float(weights.double().sum()))
 
