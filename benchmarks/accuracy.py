@@ -47,7 +47,7 @@ def one_fraction(scratch: Path) -> None:
     elastix(ct, fraction / "cbct", scratch / "peer.mha", "--to-cbct", scratch / "match.txt")
     theirs = mean_distance(scoring.moved(to_cbct, through_field(scratch / "peer.mha", table(points))), true)
     print(
-        f"Fraction 2: ours {mean_distance(error, 0):.2f} mm, elastix {theirs:.2f} mm; in 95% ellipsoid {held.mean():.1%}"
+        f"Fraction 2: ours {mean_distance(error, 0):.2f} mm, elastix {theirs:.2f} mm; in ellipsoid {held.mean():.1%}"
     )
 
 

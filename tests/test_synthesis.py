@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
@@ -63,15 +64,16 @@ def test_the_abdomen_follows_the_lung_slides_and_spine_and_couch_stay(breathing)
 
 def test_the_parenchyma_keeps_its_mass_as_the_lungs_fill(breathing):
     lungs = Volume.from_numpy(breathing.thorax.lungs, breathing.thorax.grid)
+    core = Volume.from_numpy(ndimage.binary_erosion(lungs.numpy(), iterations=2), lungs.grid)  # clear of the wall
     even = Volume(torch.where(lungs.resampled_to(GRID).values > 0, -800.0, breathing.ct.values), GRID)
     breathing, masses, volumes = replace(breathing, ct=even), [], []
     for state in (0.0, 1.0):
         hu = breathing.image(state).values
-        inside = breathing.backward(state).pull(lungs, GRID).values > 0.5
-        volumes.append(int(inside.sum()))
-        masses.append(float((hu[inside] + 1000).sum()))
+        inside = breathing.backward(state).pull(core, GRID).values
+        volumes.append(float(inside.sum()))
+        masses.append(float((inside * (hu + 1000)).sum()))
     assert volumes[1] > 1.08 * volumes[0]
-    assert masses[1] == pytest.approx(masses[0], rel=0.02)
+    assert masses[1] == pytest.approx(masses[0], rel=0.01)
 
 
 def test_the_envelope_of_a_ct_in_an_unknown_state_reaches_a_whole_breath_each_way(breathing):
