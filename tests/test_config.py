@@ -30,7 +30,7 @@ def test_options_win_over_the_file_whose_paths_start_from_its_folder(tmp_path):
     [
         ("quiet_second = 5", "quiet_second"),
         ("port = ", "TOML"),
-        ('ae_title = "MORE_THAN_SIXTEEN_LETTERS"', "ae_title"),
+        ('ae_title = "MORE_THAN_SIXTEEN_LETTERS"', "1 to 16 ASCII"),
         ('host = "0.0.0.0"', "peers"),
         ('[[routes]]\npipeline = "accumulate"\ndestinations = ["PACS"]', "not among the"),
         ('[[routes]]\npipeline = "accumulate"\ntags = { Modalty = "CT" }', "Modalty"),

@@ -8,21 +8,20 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    IPvAnyAddress,
-    StringConstraints,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyAddress, ValidationError, model_validator
 from pydicom.datadict import tag_for_keyword
 
 from dicomnode.errors import Refusal
 from dicomnode.pipelines.settings import Pipeline, Settings, explain
 
-AeTitle = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -\[\]-~]{1,16}$")]
+
+def _ae_title(title: str) -> str:
+    if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
+        raise ValueError(f"{title!r} is not an AE title, which has 1 to 16 ASCII characters and no backslash")
+    return title.strip()
+
+
+AeTitle = Annotated[str, AfterValidator(_ae_title)]
 
 
 class Section(BaseModel):
