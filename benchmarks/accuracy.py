@@ -46,9 +46,7 @@ def one_fraction(scratch: Path) -> None:
     np.savetxt(scratch / "match.txt", to_cbct)
     elastix(ct, fraction / "cbct", scratch / "peer.mha", "--to-cbct", scratch / "match.txt")
     theirs = mean_distance(scoring.moved(to_cbct, through_field(scratch / "peer.mha", table(points))), true)
-    print(
-        f"Fraction 2: ours {mean_distance(error, 0):.2f} mm, elastix {theirs:.2f} mm; in ellipsoid {held.mean():.1%}"
-    )
+    print(f"Fraction 2: ours {mean_distance(error, 0):.2f} mm, elastix {theirs:.2f} mm; in ellipsoid {held.mean():.1%}")
 
 
 def popi(scratch: Path) -> None:

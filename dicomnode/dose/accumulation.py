@@ -15,12 +15,14 @@ import torch
 from scipy import ndimage
 
 from dicomnode.dose.schedule import Schedule
+from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.sampling import resample
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.posterior import UNSEEN_MM, Posterior, draw_unseen
 
 DAY_TO_DAY_MM = 2.0  # the stated prior for a fraction without its own CBCT, along each axis
+MOST_POOLS = 3
 SKIN_MM = 6.0  # how far a planning system's body outline may lie inside ours
 
 
@@ -68,6 +70,7 @@ class Accumulation:
         left = gray.isnan()
         return torch.where(left | blank, self.plan.values, gray) / self.schedule.planned, left
 
+    @cached_property
     def most_likely(self) -> tuple[Volume, Volume]:
         """The dose, and the share of the fractions in which each voxel's tissue was beyond the dose grid."""
         dose, beyond = torch.zeros_like(self.plan.values), torch.zeros_like(self.plan.values)
@@ -85,23 +88,58 @@ class Accumulation:
         return Volume(share, self.plan.grid)
 
     def samples(self, generator: torch.Generator) -> Iterator[Volume]:
-        """Whole-course doses, each from one posterior sample of every CBCT."""
+        """Whole-course doses, each from one posterior sample of every CBCT.
+
+        Consecutive CBCTs are pooled, so that the last fraction of a course costs little more than the third.
+        A sample is the most likely dose, plus the change that each pool's mean error makes at its mean position.
+        """
         whole, device = self.fields[0].grid, self.plan.device
         window = whole.window(self.plan.grid.low - whole.spacing, self.plan.grid.high + whole.spacing)
-        grid = whole[window] if window else whole
-        rows = [
-            (count, posterior, field.resampled_to(grid).vectors, posterior.imaged.resampled_to(grid).values)
-            for count, posterior, field in self._counted()
-        ]
+        grid, rows = whole[window] if window else whole, list(self._counted())
+        runs = np.array_split(np.arange(len(rows)), min(len(rows), MOST_POOLS))
+        pools = [_Pool.of([rows[k] for k in run], grid) for run in runs]
+
+        def dose(pool: _Pool, error: torch.Tensor | float) -> torch.Tensor:
+            return pool.fractions * self._received(DisplacementField(pool.mode + error, grid, grid.frame))[0]
+
+        rest = self.most_likely[0].values - sum(dose(pool, 0.0) for pool in pools)
         for number in range(len(self.posteriors[0].samples)):
             # Anatomy that no CBCT shows may be wrong in the same way every day, so it does not average out.
             unseen = UNSEEN_MM * draw_unseen(grid, generator, device)
-            dose = torch.zeros_like(self.plan.values)
-            for count, posterior, mode, imaged in rows:
-                vectors = mode + imaged * resample(posterior.deviation(number), posterior.mesh.nodes, grid)
-                vectors += (1 - imaged**2).clamp(min=0).sqrt() * unseen
-                if count > 1:
-                    # The mean of `count` days, each with its own variation, less that of the imaged one.
-                    vectors += DAY_TO_DAY_MM * np.sqrt(1 - 1 / count) * draw_unseen(grid, generator, device)
-                dose += count * self._received(DisplacementField(vectors, grid, grid.frame))[0]
-            yield Volume(dose, self.plan.grid)
+            yield Volume(
+                rest + sum(dose(pool, pool.error(number, unseen, generator)) for pool in pools), self.plan.grid
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class _Pool:
+    """Means over the fractions of some CBCTs, on one grid."""
+
+    grid: Grid
+    fractions: int
+    mode: torch.Tensor
+    imaged: list[tuple[Posterior, torch.Tensor]]  # each CBCT with its weight in each voxel
+    unseen: torch.Tensor
+    day_to_day_mm: float
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[int, Posterior, DisplacementField]], grid: Grid) -> _Pool:
+        fractions = sum(count for count, _, _ in rows)
+        mode = torch.zeros(3, *grid.shape, device=rows[0][2].device)
+        imaged, unseen = [], torch.zeros_like(mode[0])
+        for count, posterior, field in rows:
+            seen = posterior.imaged.resampled_to(grid).values
+            mode += count / fractions * field.resampled_to(grid).vectors
+            imaged.append((posterior, count / fractions * seen))
+            unseen += count / fractions * (1 - seen**2).clamp(min=0).sqrt()
+        # The mean of a CBCT's `count` days, each with its own variation, less that of the imaged one.
+        variance = sum(count**2 * (1 - 1 / count) for count, _, _ in rows) / fractions**2
+        return cls(grid, fractions, mode, imaged, unseen, DAY_TO_DAY_MM * variance**0.5)
+
+    def error(self, number: int, unseen: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        error = self.unseen * unseen
+        for posterior, weight in self.imaged:
+            error.addcmul_(weight, resample(posterior.deviation(number), posterior.mesh.nodes, self.grid))
+        if self.day_to_day_mm:
+            error += self.day_to_day_mm * draw_unseen(self.grid, generator, error.device)
+        return error

@@ -71,7 +71,7 @@ def accumulate(
     accumulation = Accumulation(plan, reference.body, schedule, posteriors, [p.field(grid) for p in posteriors])
 
     progress("Sampling the course's dose", 0.8)
-    delivered, beyond_grid = accumulation.most_likely()
+    delivered, beyond_grid = accumulation.most_likely
     regions = [Region.of(structure, plan) for structure in structures if structure.has_volume]
     samples = accumulation.samples(torch.Generator().manual_seed(settings.seed))
     bands = dvh_bands(regions, accumulation.planned, delivered, samples)
