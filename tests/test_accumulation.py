@@ -45,6 +45,26 @@ def test_setup_error_after_the_couch_match_changes_the_dose_and_moves_the_contou
     assert (vertices.min(0) + vertices.max(0))[:2] / 2 == pytest.approx([4 - 7, 4], abs=0.3)
 
 
+def test_a_shift_of_half_a_voxel_does_not_blur_a_penumbra(accumulate, course, tmp_path):
+    def edge(x, y, z):
+        return 60 / (1 + np.exp((x - 4) / 2))
+
+    course.add_cbct(error=(1.5, 0, 0))
+    builders.dose(course.folder / "rtdose.dcm", edge, range(-30, 31, 3), course.plan, size=(31, 31), spacing=(3, 3))
+    accumulate("--delivered", 30)
+    (dose,) = objects_in(tmp_path / "out", "RTDOSE")
+    x, y, z = dose_points(dose)[10, 15].T
+    assert np.abs(gray(dose)[10, 15] - edge(x + 1.5, y, z)).max() < 0.7  # linear interpolation is 1.5 Gy off
+
+
+def test_our_dose_is_never_put_on_our_deformed_contours(accumulate, cli, course, tmp_path):
+    course.add_cbct(error=(12, -4, 5), matched=False, FrameOfReferenceUID=builders.FRAME)
+    expected = mean(accumulate())["delivered"]
+    assert "structure set that the plan references" in cli("dvh", tmp_path / "out").refusal
+    found = cli("dvh", tmp_path / "out", course.folder / "rtstruct.dcm", "--json").json
+    assert mean(found) == pytest.approx(expected, abs=1e-3)
+
+
 def test_weekly_imaging_gives_a_projection_that_says_so_with_a_wider_interval(accumulate, course, tmp_path):
     course.add_cbct(0, error=(4, 0, 0))
     course.add_cbct(7)

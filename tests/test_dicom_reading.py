@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import zipfile
 
 import numpy as np
@@ -13,7 +14,7 @@ from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.errors import Refusal
 from tests import builders
 from tests.builders import collect, edit, prism, square
-from tests.real_data import unpacked
+from tests.real_data import program, unpacked
 
 HEIGHTS = range(0, 30, 3)
 
@@ -85,6 +86,14 @@ def test_compressed_slices_give_the_same_values(tmp_path, syntax):
     assert_is_ramp(tmp_path)
 
 
+def test_lossless_jpeg_from_dcmtk_gives_the_same_values(tmp_path):
+    builders.ct(tmp_path, ramp, HEIGHTS)
+    for path in tmp_path.iterdir():
+        subprocess.run([program("dcmcjpeg"), path, path], check=True)
+    assert pydicom.dcmread(path).file_meta.TransferSyntaxUID == uid.JPEGLosslessSV1
+    assert_is_ramp(tmp_path)
+
+
 def test_files_without_preamble_or_suffix_are_read_from_a_zip(tmp_path):
     with zipfile.ZipFile(tmp_path / "export", "w") as archive:
         archive.writestr("notes.txt", "not DICOM")
@@ -113,7 +122,15 @@ def test_a_tilted_ct_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("description", "phase"),
-    [("T=30%", 30), ("Gated, 40.0%A", 40), ("0% Ex", 50), ("100% In", 100), ("Thorax ASIR 40%", None), ("CT", None)],
+    [
+        ("T=30%", 30),
+        ("T=50%,PR=44% -> 54%,AR(cm)=1.15 -> 1.53", 50),
+        ("Gated, 40.0%A", 40),
+        ("0% Ex", 50),
+        ("100% In", 100),
+        ("Thorax ASIR 40%", None),
+        ("CT", None),
+    ],
 )
 def test_a_gated_series_gives_its_phase(tmp_path, description, phase):
     builders.ct(tmp_path, ramp, [0, 3], SeriesDescription=description)

@@ -42,6 +42,42 @@ def test_records_count_the_fractions_and_an_unfinished_one_is_refused(course):
         link(course)
 
 
+def test_records_that_disagree_with_the_cbcts_or_the_given_count_are_pointed_out(course):
+    course.add_cbct(0)
+    course.add_cbct(1)
+    builders.record(course.folder / "record.dcm", course.plan, 1, MONDAY)
+    assert "CBCTs of 2026-03-03 are not in this dose" in link(course).course.notes[0]
+    assert "the records end at 1" in link(course, delivered=2).course.notes[0]
+
+
+def test_a_scan_that_is_matched_during_the_course_is_never_dropped_unsaid(course):
+    course.add_cbct(1)
+    course.add_cbct(0, ManufacturerModelName="Hi-Art")
+    with pytest.raises(Refusal, match="not known as a CBCT"):
+        link(course)
+    case = only_case(collect(course.folder, cbct_sources=["Hi-Art"]), "accumulate", Settings())
+    assert case.schedule.delivered == 2
+
+
+def test_a_cbct_of_an_earlier_course_is_refused(course):
+    course.add_cbct(0)
+    course.add_cbct(-400, name="old", matched=False)
+    with pytest.raises(Refusal, match="more than 90 days older"):
+        link(course, delivered=20)
+    shutil.rmtree(course.folder / "day_0")
+    edit(course.folder / "ct", SeriesDate="20260220")
+    with pytest.raises(Refusal, match="older than the planning CT"):
+        link(course)
+
+
+def test_a_reg_that_moves_a_cbct_within_the_planning_frame_is_refused(course):
+    cbct = course.add_cbct(FrameOfReferenceUID=builders.FRAME)
+    with pytest.raises(Refusal, match="moves it"):
+        link(course)
+    builders.registration(course.folder / "day_0/reg.dcm", course.ct, cbct, np.eye(4))
+    assert link(course).course.images[0].positioned
+
+
 def test_without_a_plan_the_number_of_fractions_must_be_given(course):
     course.add_cbct()
     (course.folder / "rtplan.dcm").unlink()
@@ -74,7 +110,7 @@ def test_an_empty_patient_id_links_nothing(course):
 def test_a_differing_birth_date_is_reported_and_not_refused(course):
     course.add_cbct()
     edit(course.folder / "rtplan.dcm", PatientBirthDate="19500101")
-    assert "birth date in the RTPLAN differs" in " ".join(link(course).course.notes)
+    assert "birth date in some RTPLAN differs" in " ".join(link(course).course.notes)
 
 
 def test_protons_are_refused(course):

@@ -1,8 +1,11 @@
 """`dicomnode serve` as a process, with DCMTK on the other side."""
 
+import json
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from pydicom import uid
@@ -44,6 +47,18 @@ def destination(port, answer):
         yield stored
     finally:
         entity.shutdown()
+
+
+def associate(node, *sop_classes):
+    entity = AE()
+    for sop_class in sop_classes:
+        entity.add_requested_context(sop_class, uid.ImplicitVRLittleEndian)
+    return entity.associate(LOOPBACK, node.port, ae_title="DICOMNODE")
+
+
+def delivered_mean(case):
+    summary = json.loads(Path(case["result"], "summary.json").read_text())
+    return summary["structures"]["Cube"]["metrics"]["Dmean"]["delivered"]
 
 
 def results(node):
@@ -153,9 +168,7 @@ def test_a_truncated_object_is_kept_and_refused_and_holds_its_case(node, start, 
     (tmp_path / "cut.dcm").write_bytes(cut)
     start()
     monkeypatch.setattr(_config, "STORE_SEND_CHUNKED_DATASET", True)  # sends the file's bytes as they are
-    entity = AE()
-    entity.add_requested_context(uid.RTDoseStorage, uid.ImplicitVRLittleEndian)
-    association = entity.associate(LOOPBACK, node.port, ae_title="DICOMNODE")
+    association = associate(node, uid.RTDoseStorage)
     assert association.send_c_store(tmp_path / "cut.dcm").Status == 0xC000
     association.release()
     assert "truncated" in node.case("", "held")["reason"]
@@ -178,6 +191,56 @@ def test_another_patients_cbct_and_a_changed_resend_are_held_and_nothing_is_lost
     wait_for(lambda: "different contents" in str(node.status()), "the conflict to be held", 60)
     assert sorted(float(dose.DoseGridScaling) for dose in objects_in(node.data / "objects", "RTDOSE")) == [1e-5, 2e-5]
     assert results(node) == []
+
+
+def test_a_series_whose_transfer_broke_off_is_held_and_runs_once_after_the_resend(node, start, course):
+    slices = course.add_cbct(error=(7, -4, 5), matched=False, FrameOfReferenceUID=builders.FRAME)
+    start()
+    node.send(course.folder / "ct", *course.folder.glob("*.dcm"))
+    association = associate(node, uid.CTImageStorage)
+    assert [association.send_c_store(image).Status for image in slices[:15]] == [0] * 15
+    association.abort()
+    assert "without an orderly end" in node.case("accumulate", "held")["reason"]
+    node.send(course.folder / "day_0")
+    node.case("accumulate", "kept")
+    assert len(results(node)) == 1
+
+
+def test_the_last_content_to_arrive_stands_and_a_resend_undoes_an_exclusion(node, start, course, cli, tmp_path):
+    course.add_cbct()
+    edit(shutil.copy(course.folder / "rtdose.dcm", tmp_path / "doubled.dcm"), DoseGridScaling=2e-5)
+    start()
+    node.send(course.folder, tmp_path / "doubled.dcm")
+    release = "release", node.case("accumulate", "held")["id"], "--data-dir", node.data
+    assert cli(*release, "--exclude", course.dose.SOPInstanceUID).status == 0
+    assert "links to no planned dose" in node.case("accumulate", "held")["reason"]
+    node.send(course.folder / "rtdose.dcm")
+    assert delivered_mean(node.case("accumulate", "kept")) == pytest.approx(2, abs=0.01)
+
+    node.send(tmp_path / "doubled.dcm", course.folder / "rtdose.dcm")
+    assert "different contents" in node.case("accumulate", "held")["reason"]
+    assert cli(*release).status == 0
+    assert delivered_mean(node.case("accumulate", "kept")) == pytest.approx(2, abs=0.01)
+
+
+def test_a_varian_private_plan_on_a_ct_of_ours_is_accumulated_and_records_replace_a_given_count(
+    node, start, course, cli
+):
+    course.add_cbct()
+    edit(course.folder / "ct", Manufacturer="dicomnode")
+    course.plan.SOPClassUID = "1.2.246.352.70.1.70"
+    start()
+    association = associate(node, course.plan.SOPClassUID)
+    assert association.send_c_store(course.plan).Status == 0
+    association.release()
+    node.send(course.folder / "rtstruct.dcm", course.folder / "rtdose.dcm", course.folder / "day_0")
+    assert cli("release", node.case("accumulate", "held")["id"], "--data-dir", node.data, "--delivered", 7).status == 0
+    node.case("accumulate", "held")
+    node.send(course.folder / "ct")
+    assert delivered_mean(node.case("accumulate", "kept")) == pytest.approx(14, abs=0.05)
+    builders.record(course.folder / "record.dcm", course.plan, 9, builders.MONDAY)
+    node.send(course.folder / "record.dcm")
+    assert delivered_mean(node.case("accumulate", "kept")) == pytest.approx(18, abs=0.05)
 
 
 def test_a_route_is_chosen_by_ae_title_and_tags(node, start, course):

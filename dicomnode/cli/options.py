@@ -19,7 +19,7 @@ Points = Annotated[Path | None, Option(metavar="CSV", help="Points (columns x,y,
 AllowIncomplete = Annotated[bool, Option("--allow-incomplete", help="Go on although listed end slices are missing.")]
 CbctSource = Annotated[
     list[str] | None,
-    Option(metavar="STATION", help="Take CT series with this station name as CBCTs. Repeatable."),
+    Option(metavar="NAME", help="Take CT series with this station or model name as CBCTs. Repeatable."),
 ]
 Diaphragm = Annotated[
     float | None, Option(help="The dome's excursion from exhale to inhale. Default: the population's median.")

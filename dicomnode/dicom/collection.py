@@ -19,11 +19,22 @@ class Waivers:
     allow_incomplete: bool = False  # for every series
     accepted: Sequence[str] = ()  # `Refusal.waiver` of each hold that was released
 
+    def require(self, waiver: str, message: str) -> None:
+        """Refuses incomplete input unless it was accepted. The message ends with what accepting means."""
+        if not self.allow_incomplete and waiver not in self.accepted:
+            raise Refusal(f"{message} (--allow-incomplete, or release).", waiver)
+
 
 class Collection:
-    """Where two objects have one UID and different contents, the later stands and the UID is in conflict."""
+    """Where two objects have one UID and different contents, the later stands and the UID is in conflict.
 
-    def __init__(self, headers: Iterable[Header], cbct_sources: Sequence[str] = ()) -> None:
+    `unfinished` are the series whose transfer has not come to an orderly end.
+    """
+
+    def __init__(
+        self, headers: Iterable[Header], cbct_sources: Sequence[str] = (), unfinished: Sequence[str] = ()
+    ) -> None:
+        self.unfinished = unfinished
         self.by_uid: dict[str, Header] = {}
         self.conflicts: set[str] = set()
         damaged = []
@@ -90,15 +101,14 @@ class Collection:
         notes = [f"{len(series.left_out)} localizers or images without a position were left out of {series.name}."]
         notes = notes if series.left_out else []
         if lacking and lister is not None:
-            fact = (
-                f"{series.name} lacks {len(lacking)} of the {len(set(listed))} slices that {lister.name} lists; "
-                f"it spans z = {series.z[0]:.1f} to {series.z[-1]:.1f} mm."
-            )
-            waiver = f"incomplete:{series.uid}"
-            if not waivers.allow_incomplete and waiver not in waivers.accepted:
-                raise Refusal(f"{fact} Resend the series, or accept it (--allow-incomplete, or release).", waiver)
-            notes.append(fact)
-        return notes
+            fact = f"{series.name} lacks {len(lacking)} of the {len(set(listed))} slices that {lister.name} lists"
+        elif series.uid in self.unfinished and not {image.uid for image in series.images} <= set(listed):
+            fact = f"The transfer of {series.name} stopped without an orderly end, so slices may be missing"
+        else:
+            return notes
+        fact += f"; it spans z = {series.z[0]:.1f} to {series.z[-1]:.1f} mm."
+        waivers.require(f"incomplete:{series.uid}", f"{fact} Resend the series, or accept it")
+        return [*notes, fact]
 
     def check_undisputed(self, used: Sequence[Header], waivers: Waivers) -> None:
         """Refuses while an object that is used, or that might have been, is in doubt."""
@@ -142,4 +152,5 @@ def check_same_patient(headers: Sequence[Header]) -> list[str]:
     differing = sorted({header.kind for header in headers if header.patient != headers[0].patient})
     if not differing:
         return []
-    return [f"The patient's name or birth date in the {' and '.join(differing)} differs from the {headers[0].kind}'s."]
+    kinds = " and ".join(differing)
+    return [f"The patient's name or birth date in some {kinds} differs from that in {headers[0].name}."]

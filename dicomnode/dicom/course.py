@@ -6,11 +6,15 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of, listed_by, listing
+import numpy as np
+
+from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of, listed_by
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.planning import PlanDose, doses_by_plan, plan_dose, structure_set_of
 from dicomnode.dicom.series import Series, day_of
 from dicomnode.errors import Refusal, Waiting
+
+LONGEST_BREAK_DAYS = 90
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,16 @@ def link_course(collection: Collection, anchor: str, waivers: Waivers) -> Course
     frame = groups[anchor][0].frame
     cbcts = cbcts_of(collection, groups[anchor][0])
     if not cbcts:
-        raise Waiting("No CBCT links to this plan. Send the CBCTs with their REGs.")
-    rivals = [doses[0] for doses in groups.values() if doses[0].frame == frame]
+        raise Waiting(
+            "No CBCT links to this plan. Send the CBCTs with their REGs. "
+            "If they are here as plain CTs, name their model in --cbct-source or cbct_sources."
+        )
+    rivals = {key: doses[0] for key, doses in groups.items() if doses[0].frame == frame}
     if len(rivals) > 1:
+        named = ", ".join(f"{dose.uid} of {collection.by_uid.get(key, dose).name}" for key, dose in rivals.items())
         raise Refusal(
             f"{len(rivals)} plans have a dose on this CT, and the CBCTs do not say which was treated: "
-            f"{listing(rivals)}. Leave out the doses of the plans that were not."
+            f"{named}. Leave out the doses of the plans that were not."
         )
     dose = plan_dose(collection, groups[anchor])
     _check_static_cloud_holds(dose)
@@ -64,6 +72,7 @@ def link_course(collection: Collection, anchor: str, waivers: Waivers) -> Course
     notes += collection.check_whole(ct, structure_set.detail["images"], structure_set, waivers)
 
     images = _one_a_day(collection, cbcts, frame, notes)
+    _check_one_course(ct, images)
     for image in images:
         listed = listed_by(image.match, image.series.frame) if image.match else []
         listed = listed if image.series.uids.intersection(listed) else []
@@ -94,13 +103,20 @@ def cbcts_of(collection: Collection, dose: Header) -> list[Series]:
 
 def couch_match(collection: Collection, series: Series, frame: str) -> tuple[Header | None, list[str]]:
     """The REG of the position in which the patient was treated, and a note if there was a choice."""
+    for header in collection.of_kind("REG") if series.frame == frame else ():
+        shifts = [entry["matrix"] for entry in header.detail["items"] if frames_of(header) == {frame}]
+        if series.uids.intersection(listed_by(header, frame)) and not np.allclose(shifts, shifts[:1], atol=1e-3):
+            raise Refusal(
+                f"{series.name} is in the planning frame of reference, yet {header.name} ({header.uid}) moves it. "
+                "If it is already in its treated position, leave the REG out. If not, export it in its own frame."
+            )
     found = collection.registrations(series.frame, frame)
     # The scans of one session can share a frame: a REG that lists this one's images comes first.
     listing_it = [h for h in found if series.uids.intersection(listed_by(h, series.frame))]
     found = listing_it or [h for h in found if not listed_by(h, series.frame)]
     if len(found) < 2:
         return (found[0] if found else None), []
-    online = [header for header in found if "ONLINE" in header.label.upper()]
+    online = [header for header in found if _is_online(header)]
     chosen = online[-1] if online else found[0]
     why = "the last online match" if online else "the earliest, since a later one is an offline review"
     return chosen, [f"{series.name} has {len(found)} REGs. {chosen.name} was taken as the couch match: {why}."]
@@ -157,19 +173,36 @@ def _check_static_cloud_holds(dose: PlanDose) -> None:
 def _check_no_cbct_is_missing(collection: Collection, frame: str, start: datetime.date, waivers: Waivers) -> None:
     for registration in collection.of_kind("REG"):
         # One from before the course is a fusion with a diagnostic CT.
-        if frame not in frames_of(registration) or (day_of(registration.when) or start) < start:
+        earlier = (day_of(registration.when) or start) < start and not _is_online(registration)
+        if frame not in frames_of(registration) or earlier:
             continue
-        waiver = f"incomplete:{registration.uid}"
-        absent = [
-            entry
-            for entry in registration.detail["items"]
-            if entry["of_ct"]
-            and entry["frame"] != frame
-            and not any(uid in collection.by_uid for uid in entry["images"])
-        ]
-        if absent and not waivers.allow_incomplete and waiver not in waivers.accepted:
-            raise Refusal(
-                f"The CBCT that {registration.name} of {day_of(registration.when)} lists is missing, or has another "
-                "patient ID. Send it, or go on without it (--allow-incomplete, or release).",
-                waiver,
-            )
+        for entry in (entry for entry in registration.detail["items"] if entry["frame"] != frame):
+            if entry["of_ct"] and not any(uid in collection.by_uid for uid in entry["images"]):
+                waivers.require(
+                    f"incomplete:{registration.uid}",
+                    f"The CBCT that {registration.name} of {day_of(registration.when)} lists is missing, or has "
+                    "another patient ID. Send it, or go on without it",
+                )
+            for series in (series for series in collection.cts() if series.frame == entry["frame"]):
+                if _is_online(registration) or (series.day or start) >= start:
+                    waivers.require(
+                        f"incomplete:{registration.uid}",
+                        f"{series.name} (model '{series.first.model}') is matched to the planning CT during the "
+                        "course, but is not known as a CBCT. If it is one, name its model in --cbct-source or "
+                        "cbct_sources. If not, go on without it",
+                    )
+
+
+def _check_one_course(ct: Series, images: Sequence[DailyImage]) -> None:
+    for image, following in zip(images, [*images[1:], images[-1]], strict=True):
+        if (following.day - image.day).days > LONGEST_BREAK_DAYS:
+            why = f"is more than {LONGEST_BREAK_DAYS} days older than the next CBCT"
+        elif not image.positioned and image.day < (ct.day or image.day):
+            why = "has no REG and is older than the planning CT"
+        else:
+            continue
+        raise Refusal(f"{image.series.name} (series {image.series.uid}) {why}, so it is another course's. Omit it.")
+
+
+def _is_online(registration: Header) -> bool:
+    return "ONLINE" in registration.label.upper()

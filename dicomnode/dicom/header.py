@@ -19,7 +19,8 @@ from pydicom.multival import MultiValue
 
 MANUFACTURER = "dicomnode"
 
-KINDS: dict[str, str] = {
+PRIVATE_CLASSES = {"1.2.246.352.70.1.70": "RTPLAN", "1.2.246.352.70.1.71": "RTRECORD"}  # Varian's
+KINDS: dict[str, str] = PRIVATE_CLASSES | {
     uid.CTImageStorage: "CT",
     uid.RTStructureSetStorage: "RTSTRUCT",
     uid.SpatialRegistrationStorage: "REG",

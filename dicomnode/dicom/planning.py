@@ -37,7 +37,7 @@ def doses_by_plan(collection: Collection, ours: bool = False) -> dict[str, list[
 
 def plan_dose(collection: Collection, doses: Sequence[Header]) -> PlanDose:
     """The total among one plan's doses. Beam doses are summed only without one, and each exactly once."""
-    plan = next((collection.by_uid[uid] for uid in doses[0].plans if uid in collection.by_uid), None)
+    plan = next((header for header in collection.of_kind("RTPLAN") if header.uid in doses[0].plans), None)
     check_same_patient([*doses, *([plan] if plan else [])])
     for summation in TOTALS:
         totals = [dose for dose in doses if dose.detail["summation"] == summation]
@@ -62,6 +62,7 @@ def structure_set_of(collection: Collection, dose: PlanDose, exactly: bool) -> t
 
     With `exactly`, no other set stands in for one that is referenced and absent.
     """
+    exactly = exactly or dose.first.ours  # it lies on the planning anatomy, and our other sets are deformed
     wanted = [*(dose.plan.structure_sets if dose.plan else []), *dose.first.structure_sets]
     found, notes = [collection.by_uid[uid] for uid in wanted if uid in collection.by_uid][:1], []
     if not found and not (wanted and exactly):

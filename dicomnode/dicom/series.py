@@ -21,8 +21,8 @@ BREATH_HOLD = re.compile(
     re.IGNORECASE,
 )
 PERCENTAGE = re.compile(r"(?<![\d.])(\d{1,3}(?:[.,]\d+)?)\s*%\s*(in(?![a-z])|ex(?![a-z]))?", re.IGNORECASE)
-# Iterative reconstruction and dose reduction are given in percent too.
-NOT_A_PHASE = re.compile(r"(asir(-?v)?|ss|dose|admire|aidr)\W*\d+\s*%|\d+\s*%\s*(asir|dose)", re.IGNORECASE)
+# Iterative reconstruction and dose reduction are given in percent too, and so is GE's range around a phase.
+NOT_A_PHASE = re.compile(r"(asir(-?v)?|ss|dose|admire|aidr)\W*\d+\s*%|\d+\s*%\s*(asir|dose)|\bPR=.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Series:
 
     @classmethod
     def of(cls, headers: Sequence[Header], cbct_sources: Sequence[str] = ()) -> Series | None:
-        """None if no image is a slice. `cbct_sources` are station names and calling AE titles."""
+        """None if no image is a slice. `cbct_sources` are station names, model names and calling AE titles."""
         slices = [h for h in headers if "LOCALIZER" not in h.detail["type"] and _has_geometry(h)]
         if not slices:
             return None
@@ -42,7 +42,7 @@ class Series:
         is_cbct = bool(
             CBCT_MODELS.search(first.model)
             or re.search(r"(?<![a-z])(kv)?cbct", first.label, re.IGNORECASE)
-            or {first.station, first.calling_ae} & set(cbct_sources)
+            or {first.station, first.model, first.calling_ae} & set(cbct_sources)
         )
         used = {header.uid for header in slices}
         return cls(tuple(slices), tuple(h for h in headers if h.uid not in used), is_cbct)

@@ -16,13 +16,14 @@ from scipy import ndimage
 
 from dicomnode.dose.schedule import Schedule
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.sampling import resample
+from dicomnode.geometry.sampling import refine, resample
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.posterior import UNSEEN_MM, Posterior, draw_unseen
 
 DAY_TO_DAY_MM = 2.0  # the stated prior for a fraction without its own CBCT, along each axis
 MOST_POOLS = 3
+CLOUD_MM = 1.3
 SKIN_MM = 6.0  # how far a planning system's body outline may lie inside ours
 
 
@@ -57,7 +58,10 @@ class Accumulation:
 
     @cached_property
     def _cloud(self) -> tuple[Volume, torch.Tensor]:
-        return past_the_skin(self.plan, self.body)
+        # Every DVH interpolates linearly. Doing so here too would blur the moved dose twice and the planned once.
+        extended, blank = past_the_skin(self.plan, self.body)
+        values, grid = refine(extended.values[None], extended.grid, CLOUD_MM)
+        return Volume(values[0], grid), blank
 
     def _counted(self) -> Iterator[tuple[int, Posterior, DisplacementField]]:
         rows = zip(self.schedule.counts, self.posteriors, self.fields, strict=True)
@@ -66,8 +70,8 @@ class Accumulation:
     def _received(self, field: DisplacementField) -> tuple[torch.Tensor, torch.Tensor]:
         """One fraction's dose, and the tissue that left the dose grid, which keeps its planned dose."""
         cloud, blank = self._cloud
-        gray = field.pull(cloud, cloud.grid, outside=torch.nan).values
-        left = gray.isnan()
+        positions = field.resampled_to(self.plan.grid).positions()
+        gray, left = cloud.sample(positions), ~self.plan.grid.contains(positions)
         return torch.where(left | blank, self.plan.values, gray) / self.schedule.planned, left
 
     @cached_property

@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.interpolate import CubicSpline
 from torch import Tensor
 from torch.nn import functional
 
 from dicomnode.geometry.grid import Grid, cell_edges, require_frame
+
+MOST_REFINED_VOXELS = 64e6
 
 
 def sample(values: Tensor, grid: Grid, points: Tensor) -> Tensor:
@@ -40,6 +43,21 @@ def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> 
     for k in sorted(range(3), key=lambda k: along[k].shape[0] / along[k].shape[1]):
         values = _apply(along[k], values, k)
     return values
+
+
+def refine(values: Tensor, grid: Grid, spacing_mm: float) -> tuple[Tensor, Grid]:
+    """Values on a grid with up to three more nodes in each cell, from a cubic spline that may not overshoot."""
+    axes, most_parts = list(grid.axes), min(int(np.cbrt(MOST_REFINED_VOXELS / values.numel())), 4)
+    for k, axis in enumerate(grid.axes):
+        parts = min(int(np.ceil(grid.spacing[k] / spacing_mm)), most_parts)
+        if parts > 1 and len(axis) > 1:
+            index = np.arange((len(axis) - 1) * parts + 1) / parts
+            axes[k] = np.interp(index, np.arange(len(axis)), axis)
+            smooth = _apply(values.new_tensor(CubicSpline(axis, np.eye(len(axis)))(axes[k])), values, k)
+            ends = (values.new_tensor(end, dtype=torch.long) for end in (np.floor(index), np.ceil(index)))
+            below, above = (values.index_select(3 - k, end) for end in ends)
+            values = smooth.clamp_(below.minimum(above), below.maximum(above))
+    return values, Grid(axes[0], axes[1], axes[2], grid.frame)
 
 
 def gradient(values: Tensor, grid: Grid) -> Tensor:

@@ -47,6 +47,14 @@ class Instance(Base):
         return replace(Header(**self.header), path=str(folder / self.header["path"]))
 
 
+class Transfer(Base):
+    """A series that got a new slice in an association which has not been released: it is open, or broke off."""
+
+    __tablename__ = "transfers"
+    series: Mapped[str] = mapped_column(primary_key=True)
+    patient_id: Mapped[str] = mapped_column(ForeignKey("patients.id"), primary_key=True)
+
+
 class Case(Base):
     __tablename__ = "cases"
     id: Mapped[str] = mapped_column(primary_key=True)

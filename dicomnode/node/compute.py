@@ -27,10 +27,11 @@ from dicomnode.report.folder import write_result
 def compute(catalog: Catalog, job_id: str) -> None:
     with catalog.transaction() as session:
         job = session.get_one(Job, job_id)
-        request, wanted = job.request, set(job.request["instances"])
+        request = job.request
         theirs = select(Instance).filter_by(patient_id=session.get_one(Case, job.case_id).patient_id)
-        rows = [row for row in session.scalars(theirs.order_by(Instance.id)) if row.id in wanted]
-    collection = Collection([row.header_in(catalog.folder) for row in rows], request["cbct_sources"])
+        rows = {row.id: row for row in session.scalars(theirs)}
+    headers = [rows[number].header_in(catalog.folder) for number in request["instances"]]
+    collection = Collection(headers, request["cbct_sources"], request["unfinished"])
     settings = Settings(**request["settings"])
     case = link(collection, request["pipeline"], request["anchor"], settings)
     with staged(catalog.result_of(job_id)) as folder:

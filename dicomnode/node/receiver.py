@@ -8,15 +8,17 @@ import time
 from dataclasses import asdict, replace
 from ipaddress import ip_address
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
-from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, evt
+from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, Association, evt, register_uid
+from pynetdicom.service_class import StorageServiceClass
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.exc import SQLAlchemyError
 
-from dicomnode.dicom.header import Header, read_header
+from dicomnode.dicom.header import PRIVATE_CLASSES, Header, read_header
 from dicomnode.errors import Refusal
-from dicomnode.node.catalog import Catalog, Instance, Patient, ask_for_review
+from dicomnode.node.catalog import Case, Catalog, Instance, Patient, Transfer, ask_for_review
 from dicomnode.node.config import Config
 from dicomnode.node.network import NO_DELAY, application_entity
 from dicomnode.pipelines.staging import PARTIAL, sync
@@ -32,13 +34,17 @@ class Receiver:
         self._config, self._catalog, self._cataloguing = config, catalog, threading.Lock()
         self._entity = application_entity(config.ae_title)
         self._entity.add_supported_context(Verification)
-        for context in AllStoragePresentationContexts:
-            self._entity.add_supported_context(str(context.abstract_syntax), ALL_TRANSFER_SYNTAXES)
+        for sop_class, kind in PRIVATE_CLASSES.items():
+            register_uid(sop_class, f"Varian{kind}Storage", StorageServiceClass)
+        for sop_class in (*(str(c.abstract_syntax) for c in AllStoragePresentationContexts), *PRIVATE_CLASSES):
+            self._entity.add_supported_context(sop_class, ALL_TRANSFER_SYNTAXES)
+        self._series_in: WeakKeyDictionary[Association, set[str]] = WeakKeyDictionary()
 
     def start(self) -> int:
         """Returns the port."""
         address = str(self._config.host), self._config.port
         handlers = [NO_DELAY, (evt.EVT_REQUESTED, self._admit), (evt.EVT_C_STORE, self._store)]
+        handlers += [(evt.EVT_RELEASED, self._released)]
         try:
             server = self._entity.start_server(address, block=False, evt_handlers=handlers)  # type: ignore[arg-type]
         except OSError as error:
@@ -74,6 +80,7 @@ class Receiver:
         header = replace(header, calling_ae=calling, called_ae=called)
         if not header.uid:
             header = replace(header, uid=str(event.file_meta.MediaStorageSOPInstanceUID))
+        self._series_in.setdefault(event.assoc, set()).add(header.series)
         try:
             _write_durably(self._catalog.folder, path, content)
             self._catalogue(header)
@@ -88,27 +95,32 @@ class Receiver:
         now = time.time()
         with self._cataloguing, self._catalog.transaction() as session:
             patient = session.get(Patient, header.patient_id) or Patient(id=header.patient_id, changes=0, reviewed=0)
-            if patient not in session or not header.ours:
+            # Our own output matters only to a case that is held: its plan may have been made on our average CT.
+            held = select(Case.id).filter_by(patient_id=patient.id, state="held")
+            if not header.ours or patient not in session or session.scalar(held):
                 patient.last_arrival = now
-            session.add(patient)
-            if not header.ours:
+                session.add(patient)
                 ask_for_review(session, patient.id, now)
             versions = session.scalars(select(Instance).where(Instance.uid == header.uid)).all()
             for version in versions:
-                if version.header["damage"] and not header.damage:  # it may be filed under no patient
+                if version.digest == header.digest:
+                    version.excluded = False
+                    if len(versions) > 1:  # of several contents, the last to arrive stands
+                        version.received_at = now
+                elif version.header["damage"] and not header.damage:  # it may be filed under no patient
                     version.excluded = True
                     ask_for_review(session, version.patient_id, now)
             if all(version.digest != header.digest for version in versions):
-                session.add(
-                    Instance(
-                        patient_id=patient.id,
-                        uid=header.uid,
-                        digest=header.digest,
-                        series=header.series,
-                        header=asdict(header),
-                        received_at=now,
-                    )
-                )
+                known = {name: getattr(header, name) for name in ("patient_id", "uid", "digest", "series")}
+                session.add(Instance(**known, header=asdict(header), received_at=now))
+                if header.kind == "CT":
+                    session.merge(Transfer(series=header.series, patient_id=patient.id))
+
+    def _released(self, event: evt.Event) -> None:
+        ended = delete(Transfer).where(Transfer.series.in_(self._series_in.pop(event.assoc, set())))
+        with self._cataloguing, self._catalog.transaction() as session:
+            for patient_id in set(session.scalars(ended.returning(Transfer.patient_id))):
+                ask_for_review(session, patient_id, time.time())
 
 
 def _titles(event: evt.Event) -> tuple[str, str]:

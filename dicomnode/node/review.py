@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.header import Header, parse, text
 from dicomnode.errors import Refusal, Waiting
-from dicomnode.node.catalog import Case, Catalog, Instance, Job, Patient
+from dicomnode.node.catalog import Case, Catalog, Instance, Job, Patient, Transfer
 from dicomnode.node.config import Config, Route
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
 from dicomnode.pipelines.settings import Settings
@@ -59,14 +59,15 @@ class _Review:
     def __init__(self, config: Config, catalog: Catalog, patient: Patient) -> None:
         self.config, self.catalog, self.patient = config, catalog, patient
         with catalog.transaction() as session:
-            theirs = select(Instance).filter_by(patient_id=patient.id, excluded=False).order_by(Instance.id)
-            self.instances = [row for row in session.scalars(theirs) if not row.header["ours"]]
+            theirs = select(Instance).filter_by(patient_id=patient.id, excluded=False)
+            self.instances = _without_our_own(session.scalars(theirs.order_by(Instance.received_at, Instance.id)).all())
+            self.unfinished = session.scalars(select(Transfer.series).filter_by(patient_id=patient.id)).all()
             self.cases = {case.id: case for case in session.scalars(select(Case).filter_by(patient_id=patient.id))}
         self.received = {row.uid: row.received_at for row in reversed(self.instances)}
 
     def verdicts(self) -> Iterator[Verdict]:
         headers = [row.header_in(self.catalog.folder) for row in self.instances]
-        collection = Collection(headers, self.config.cbct_sources)
+        collection = Collection(headers, self.config.cbct_sources, self.unfinished)
         found = candidates(collection)
         for candidate in found:
             yield self._judge(candidate, collection)
@@ -104,6 +105,7 @@ class _Review:
             "anchor": candidate.anchor,
             "instances": [row.id for row in self.instances],
             "cbct_sources": list(self.config.cbct_sources),
+            "unfinished": list(self.unfinished),
             "settings": settings.model_dump(mode="json"),
             "destinations": route.destinations,
         }
@@ -112,8 +114,9 @@ class _Review:
 
     def _settings(self, route: Route, case: Case | None, collection: Collection) -> Settings:
         overrides = dict(case.overrides) if case else {}
-        # A count of fractions delivered is out of date once another CBCT has come.
-        if case and any(self.received[s.first.uid] > (case.delivered_as_of or 0) for s in collection.cbcts()):
+        # A count of fractions delivered is out of date once another CBCT or a record has come.
+        news = [*(series.first for series in collection.cbcts()), *collection.of_kind("RTRECORD")]
+        if case and any(self.received[header.uid] > (case.delivered_as_of or 0) for header in news):
             overrides.pop("delivered", None)
         return Settings(**route.settings.model_dump() | overrides)
 
@@ -144,13 +147,17 @@ class _Review:
             session.add(job)
 
 
+def _without_our_own(rows: Sequence[Instance]) -> list[Instance]:
+    """What a PACS routed back is dropped, except a structure set and a CT that another system has built on."""
+    planned_on = {uid for row in rows if not row.header["ours"] for uid in row.header["structure_sets"]}
+    kept = {row for row in rows if not row.header["ours"] or row.uid in planned_on}
+    drawn_on = {uid for row in kept for uid in row.header["detail"].get("series", ())}
+    return [row for row in rows if row in kept or row.series in drawn_on]
+
+
 def _matches(route: Route, trigger: Header) -> bool:
-    if route.called_ae_title not in (None, trigger.called_ae) or route.calling_ae_title not in (
-        None,
-        trigger.calling_ae,
-    ):
-        return False
-    return all(
+    titles = (route.called_ae_title, trigger.called_ae), (route.calling_ae_title, trigger.calling_ae)
+    return all(wanted in (None, title) for wanted, title in titles) and all(
         fnmatch.fnmatchcase(text(parse(trigger.path), keyword).casefold(), pattern.casefold())
         for keyword, pattern in route.tags.items()
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dicomnode.dicom.collection import Collection, check_same_patient, listing
 from dicomnode.dicom.course import Course, cbcts_of, link_course, recorded_fractions
@@ -132,9 +132,17 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
             raise
         recorded = {}
     days = [image.day for image in course.images]
-    return AccumulationCase(
-        course, count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly)
-    )
+    schedule = count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly)
+    if recorded and schedule.delivered != max(recorded):
+        note = f"{schedule.delivered} fractions were given as delivered, but the records end at {max(recorded)}."
+    elif recorded and (later := [str(day) for day in days if day > max(recorded.values())]):
+        note = (
+            f"The treatment records end on {max(recorded.values())}, so the fractions of the CBCTs of "
+            f"{', '.join(later)} are not in this dose. Send their records."
+        )
+    else:
+        return AccumulationCase(course, schedule)
+    return AccumulationCase(replace(course, notes=(note, *course.notes)), schedule)
 
 
 def _is_orphan(collection: Collection, structure_set: Header) -> bool:

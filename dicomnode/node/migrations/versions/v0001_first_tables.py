@@ -27,6 +27,11 @@ def upgrade() -> None:
         sa.UniqueConstraint("uid", "digest"),
     )
     op.create_table(
+        "transfers",
+        sa.Column("series", sa.String, primary_key=True),
+        sa.Column("patient_id", sa.String, sa.ForeignKey("patients.id"), primary_key=True),
+    )
+    op.create_table(
         "cases",
         sa.Column("id", sa.String, primary_key=True),
         sa.Column("patient_id", sa.String, sa.ForeignKey("patients.id"), nullable=False, index=True),
