@@ -70,6 +70,51 @@ def test_a_cbct_of_an_earlier_course_is_refused(course):
         link(course)
 
 
+def test_a_cbct_that_was_treated_on_another_ct_is_refused(course):
+    cbct = course.add_cbct()
+    edit(course.folder / "day_0/reg.dcm", ContentLabel="OFFLINE_REVIEW")
+    former = builders.ct(course.folder.parent / "former", limb, [0, 3], FrameOfReferenceUID="1.2.3.9")
+    builders.registration(course.folder / "online.dcm", former, cbct, np.eye(4), FrameOfReferenceUID="1.2.3.9")
+    with pytest.raises(Refusal, match="matched online to another CT"):
+        link(course)
+
+
+def test_a_day_whose_records_name_another_plan_is_refused(course):
+    course.add_cbct()
+    builders.record(
+        course.folder / "record.dcm", builders.plan(course.folder / "b.dcm", course.structures, 5), 1, MONDAY
+    )
+    with pytest.raises(Refusal, match="records of 2026-03-02 name another plan"):
+        link(course)
+
+
+def test_a_cbcts_own_structure_set_tells_of_missing_end_slices(course):
+    cbct = course.add_cbct(matched=False)
+    builders.structure_set(course.folder / "setup.dcm", [], cbct, FrameOfReferenceUID=cbct[0].FrameOfReferenceUID)
+    (course.folder / "day_0/cbct/021.dcm").unlink()
+    with pytest.raises(Refusal, match="lacks 1 of the 21 slices"):
+        link(course)
+
+
+def test_a_linked_folder_is_followed_once(course, tmp_path):
+    course.add_cbct(0)
+    course.add_cbct(1)
+    (course.folder / "day_1").symlink_to((course.folder / "day_1").rename(tmp_path / "elsewhere"))
+    (course.folder / "loop").symlink_to(course.folder)
+    assert link(course).schedule.delivered == 2
+
+
+def test_a_second_export_and_an_unused_odd_structure_set_change_nothing(course):
+    course.add_cbct()
+    edit(shutil.copy(course.folder / "rtplan.dcm", course.folder / "plan_again.dcm"), InstanceCreationDate="20260303")
+    edit(shutil.copy(course.folder / "rtdose.dcm", course.folder / "dose_again.dcm"), SOPInstanceUID=uid.generate_uid())
+    other = builders.ct(course.folder / "other", limb, [0, 3])
+    builders.structure_set(
+        course.folder / "odd.dcm", [("A", builders.prism(builders.square(5), [0]))], course.ct + other
+    )
+    assert len(link(course).course.dose.parts) == 1
+
+
 def test_a_reg_that_moves_a_cbct_within_the_planning_frame_is_refused(course):
     cbct = course.add_cbct(FrameOfReferenceUID=builders.FRAME)
     with pytest.raises(Refusal, match="moves it"):
@@ -136,6 +181,7 @@ def test_a_reg_whose_cbct_is_missing_is_refused(course):
     shutil.rmtree(course.folder / "day_1/cbct")
     with pytest.raises(Refusal, match="2026-03-03 lists is missing"):
         link(course)
+    assert "2026-03-03 lists is missing" in link(course, allow_incomplete=True).course.notes[0]
 
 
 @pytest.mark.parametrize("lost", ["ct/021.dcm", "day_0/cbct/001.dcm"])

@@ -91,7 +91,13 @@ def test_a_held_case_runs_once_when_it_is_whole_and_a_new_cbct_costs_one_registr
         node.case("accumulate", "sent")
         (first,) = (node.data / "fractions").iterdir()
         written = first.stat().st_mtime_ns
-        node.send(course.folder, *(tmp_path / "back").iterdir())  # a resend, and our own output routed back
+        restamped = [
+            Path(shutil.copy(file, tmp_path / f"again_{file.name}")) for file in (late, *(tmp_path / "back").iterdir())
+        ]
+        edit(restamped[0], InstanceCreationDate="20260303")
+        for returned in restamped[1:]:
+            edit(returned, Manufacturer="A planning system")
+        node.send(*restamped, course.folder, late)  # resends, and our own output routed back
         node.case("accumulate", "sent")
         assert len(results(node)) == 1
 
@@ -162,6 +168,16 @@ def test_the_outbox_outlasts_a_destination_that_is_down_or_full_and_a_refusal_st
     assert stored == ["REG"]
 
 
+def test_an_object_that_always_fails_blocks_no_other(node, start, course):
+    course.add_cbct()
+    port = free_port()
+    with destination(port, lambda dataset: 0x0110 if dataset.Modality == "REG" else 0) as stored:
+        start("--send-to", f"PACS@{LOOPBACK}:{port}")
+        node.send(course.folder)
+        wait_for(lambda: stored == ["RTSTRUCT", "RTPLAN", "RTDOSE"], "the others to go", 180)
+    node.case("accumulate", "sending")
+
+
 def test_a_truncated_object_is_kept_and_refused_and_holds_its_case(node, start, course, tmp_path, monkeypatch):
     course.add_cbct()
     cut = (course.folder / "rtdose.dcm").rename(tmp_path / "dose.dcm").read_bytes()[:-1000]
@@ -197,27 +213,27 @@ def test_a_series_whose_transfer_broke_off_is_held_and_runs_once_after_the_resen
     slices = course.add_cbct(error=(7, -4, 5), matched=False, FrameOfReferenceUID=builders.FRAME)
     start()
     node.send(course.folder / "ct", *course.folder.glob("*.dcm"))
-    association = associate(node, uid.CTImageStorage)
-    assert [association.send_c_store(image).Status for image in slices[:15]] == [0] * 15
-    association.abort()
+    orderly, broken = (associate(node, uid.CTImageStorage) for _ in range(2))
+    assert [(broken if k > 9 else orderly).send_c_store(slices[k]).Status for k in range(15)] == [0] * 15
+    broken.abort()
+    orderly.release()
     assert "without an orderly end" in node.case("accumulate", "held")["reason"]
     node.send(course.folder / "day_0")
     node.case("accumulate", "kept")
     assert len(results(node)) == 1
 
 
-def test_the_last_content_to_arrive_stands_and_a_resend_undoes_an_exclusion(node, start, course, cli, tmp_path):
+def test_the_last_content_to_arrive_stands_and_an_exclusion_outlasts_a_resend(node, start, course, cli, tmp_path):
     course.add_cbct()
     edit(shutil.copy(course.folder / "rtdose.dcm", tmp_path / "doubled.dcm"), DoseGridScaling=2e-5)
     start()
     node.send(course.folder, tmp_path / "doubled.dcm")
     release = "release", node.case("accumulate", "held")["id"], "--data-dir", node.data
     assert cli(*release, "--exclude", course.dose.SOPInstanceUID).status == 0
-    assert "links to no planned dose" in node.case("accumulate", "held")["reason"]
     node.send(course.folder / "rtdose.dcm")
-    assert delivered_mean(node.case("accumulate", "kept")) == pytest.approx(2, abs=0.01)
-
-    node.send(tmp_path / "doubled.dcm", course.folder / "rtdose.dcm")
+    orphan = node.case("accumulate", "held")
+    assert f"`release --include`: {course.dose.SOPInstanceUID}" in orphan["reason"]
+    assert cli("release", orphan["id"], "--data-dir", node.data, "--include", course.dose.SOPInstanceUID).status == 0
     assert "different contents" in node.case("accumulate", "held")["reason"]
     assert cli(*release).status == 0
     assert delivered_mean(node.case("accumulate", "kept")) == pytest.approx(2, abs=0.01)

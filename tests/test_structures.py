@@ -83,6 +83,11 @@ def test_uneven_slices_keep_their_thickness_and_a_gap_stays_a_gap():
     assert inside.tolist() == [True, False, True, True]
 
 
+def test_a_couch_drawn_slightly_off_the_slices_or_beyond_them_is_put_on_them():
+    couch = prism((square(5),), [-3.02, 0.02, 2.98], [0, 3, 6])
+    assert [plane.z for plane in couch.on_slices(couch.slices).planes] == [0, 3]
+
+
 def test_propagation_moves_a_ring_by_less_than_a_voxel_and_keeps_its_hole():
     grid = Grid.regular([-30, -30, -15], [2, 2, 3], [31, 31, 11], "a")
     shift = DisplacementField(torch.tensor([0.7, -0.3, 3]).view(3, 1, 1, 1).expand(3, *grid.shape), grid, "a")

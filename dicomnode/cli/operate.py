@@ -95,6 +95,7 @@ def release(
         list[str] | None,
         Option(metavar="UID", help="An object or series to leave out; its files stay. Repeatable."),
     ] = None,
+    include: Annotated[list[str] | None, Option(metavar="UID", help="Undoes --exclude. Repeatable.")] = None,
     config: options.ConfigFile = None,
     data_dir: options.DataDir = None,
 ) -> None:
@@ -108,7 +109,7 @@ def release(
         "diaphragm_mm": diaphragm_mm,
         "input_state": input_state,
     }
-    operations.release(_catalog(config, data_dir), case, exclude or [], **values)
+    operations.release(_catalog(config, data_dir), case, exclude or [], include or [], **values)
     print(f"The node will look at case {case} again.")
 
 

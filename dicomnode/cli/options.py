@@ -16,7 +16,7 @@ OnDevice = Annotated[Device, Option(help="Where to compute. auto takes a GPU if 
 Seed = Annotated[int, Option(help="Of the random numbers.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 Points = Annotated[Path | None, Option(metavar="CSV", help="Points (columns x,y,z in mm) to carry into points.csv.")]
-AllowIncomplete = Annotated[bool, Option("--allow-incomplete", help="Go on although listed end slices are missing.")]
+AllowIncomplete = Annotated[bool, Option("--allow-incomplete", help="Accept missing end slices, or a doubtful link.")]
 CbctSource = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="Take CT series with this station or model name as CBCTs. Repeatable."),

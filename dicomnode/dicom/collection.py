@@ -19,10 +19,11 @@ class Waivers:
     allow_incomplete: bool = False  # for every series
     accepted: Sequence[str] = ()  # `Refusal.waiver` of each hold that was released
 
-    def require(self, waiver: str, message: str) -> None:
-        """Refuses incomplete input unless it was accepted. The message ends with what accepting means."""
+    def require(self, waiver: str, fact: str, remedies: str) -> list[str]:
+        """Refuses unless the fact was accepted, which is the last of the remedies. Then it becomes a note."""
         if not self.allow_incomplete and waiver not in self.accepted:
-            raise Refusal(f"{message} (--allow-incomplete, or release).", waiver)
+            raise Refusal(f"{fact} {remedies} (--allow-incomplete, or release).", waiver)
+        return [fact]
 
 
 class Collection:
@@ -68,25 +69,28 @@ class Collection:
         """Those from other systems that outline something; a linac's setup set has only points."""
         return [h for h in self.of_kind("RTSTRUCT") if h.detail["volumes"] and not h.ours]
 
-    def series_of(self, structure_set: Header) -> Series | None:
-        """The series that it references or, if it references none, the only CT in its frame."""
+    def all_series_of(self, structure_set: Header) -> list[Series]:
+        """Those that it references or, if it references none, the only CT in its frame."""
         listed, named = set(structure_set.detail["images"]), structure_set.detail["series"]
         if listed or named:
-            found = [s for s in self.series.values() if s.uid in named or listed & s.uids]
-        else:
-            found = [s for s in self.cts() if s.frame == structure_set.frame]
-        if len(found) > 1 and (listed or named):
+            return [s for s in self.series.values() if s.uid in named or listed & s.uids]
+        found = [s for s in self.cts() if s.frame == structure_set.frame]
+        return found if len(found) == 1 else []
+
+    def series_of(self, structure_set: Header) -> Series | None:
+        found = self.all_series_of(structure_set)
+        if len(found) > 1:
             raise Refusal(f"{structure_set.name} is drawn on {len(found)} series. Export one CT with its structures.")
-        return found[0] if len(found) == 1 else None
+        return found[0] if found else None
 
     def structure_set_on(self, series: Series) -> Header | None:
         """The one drawn on a series. Among several: the one that a plan uses, or else the newest."""
-        found = [h for h in self.structure_sets() if h.frame == series.frame and self.series_of(h) is series]
+        found = [h for h in self.structure_sets() if h.frame == series.frame and series in self.all_series_of(h)]
         planned = {uid for plan in self.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
         found = [h for h in found if h.uid in planned] or found
         if len(found) > 1 and (not found[0].when or found[-1].when == found[-2].when):
             raise Refusal(f"{series.name} has several structure sets: {listing(found)}. Leave out all but one.")
-        return found[-1] if found else None
+        return found[-1] if found and self.series_of(found[-1]) else None
 
     def registrations(self, first_frame: str, second_frame: str) -> list[Header]:
         """The rigid REGs that join two different frames, oldest first."""
@@ -107,8 +111,7 @@ class Collection:
         else:
             return notes
         fact += f"; it spans z = {series.z[0]:.1f} to {series.z[-1]:.1f} mm."
-        waivers.require(f"incomplete:{series.uid}", f"{fact} Resend the series, or accept it")
-        return [*notes, fact]
+        return notes + waivers.require(f"incomplete:{series.uid}", fact, "Resend the series, or accept it")
 
     def check_undisputed(self, used: Sequence[Header], waivers: Waivers) -> None:
         """Refuses while an object that is used, or that might have been, is in doubt."""

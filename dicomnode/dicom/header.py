@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -29,6 +29,17 @@ KINDS: dict[str, str] = PRIVATE_CLASSES | {
     uid.RTDoseStorage: "RTDOSE",
     uid.RTBeamsTreatmentRecordStorage: "RTRECORD",
 }
+# What an export or a retrieval stamps on an object anew.
+BOOKKEEPING = (
+    "InstanceAvailability",
+    "InstanceCoercionDateTime",
+    "InstanceCreationDate",
+    "InstanceCreationTime",
+    "InstanceCreatorUID",
+    "QueryRetrieveLevel",
+    "RetrieveAETitle",
+    "SpecificCharacterSet",
+)
 REQUIRED = {
     "CT": ("SeriesInstanceUID", "Rows", "Columns", "PixelData"),
     "RTSTRUCT": ("StructureSetROISequence", "ROIContourSequence", "RTROIObservationsSequence"),
@@ -139,8 +150,8 @@ def read_header(content: bytes, path: Path) -> Header | None:
         return Header(**known, damage=f"it is truncated or malformed ({type(error).__name__})")
 
 
-def same_content(first: Header, second: Header) -> bool:
-    """Whether two objects say the same, whatever their transfer syntaxes and private attributes."""
+def same_content(first: Header, second: Header, ignoring: Sequence[str] = ()) -> bool:
+    """Whether two objects say the same, whatever their transfer syntaxes, private attributes and bookkeeping."""
     if first.digest == second.digest:
         return True
     a, b = parse(first.path), parse(second.path)
@@ -150,15 +161,16 @@ def same_content(first: Header, second: Header) -> bool:
                 return False
         except (RuntimeError, ValueError):  # undecodable, so not known to be the same
             return False
-    return _public_values(a) == _public_values(b)
+    return _public_values(a, ignoring) == _public_values(b, ignoring)
 
 
-def _public_values(dataset: Dataset) -> list[object]:
+def _public_values(dataset: Dataset, ignoring: Sequence[str]) -> list[object]:
     dataset.remove_private_tags()
     return [
         (element.tag, element.value)
         for element in dataset.iterall()
         if element.VR != "SQ" and element.tag.element and element.tag.group < 0x7FE0
+        if element.keyword not in (*BOOKKEEPING, *ignoring)
     ]
 
 
@@ -229,7 +241,11 @@ def _structure_set(dataset: Dataset) -> dict[str, Any]:
 def _plan(dataset: Dataset) -> dict[str, Any]:
     groups = list(items(dataset, "FractionGroupSequence"))
     beams = [*items(dataset, "BeamSequence"), *items(dataset, "IonBeamSequence")]
-    treating = [beam for beam in beams if text(beam, "TreatmentDeliveryType") in ("", "TREATMENT")]
+    metersets = items(dataset, "FractionGroupSequence", "ReferencedBeamSequence")
+    imaging = {beam.get("ReferencedBeamNumber") for beam in metersets if beam.get("BeamMeterset") == 0}
+    treating = [
+        b for b in beams if text(b, "TreatmentDeliveryType") in ("", "TREATMENT") and b.BeamNumber not in imaging
+    ]
     radiation = {text(beam, "RadiationType") for beam in treating} - {""}
     detail = {
         "fractions": [int(text(group, "NumberOfFractionsPlanned") or 0) for group in groups],

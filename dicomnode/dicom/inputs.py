@@ -54,10 +54,20 @@ def read_inputs(paths: Sequence[Path], scratch: Path) -> Inputs:
 
 
 def _files(path: Path, scratch: Path) -> Iterator[tuple[Path, str]]:
-    for file in sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]:
+    for file in _walk(path, set()):
         with file.open("rb") as stream:
             zipped = stream.read(4) == b"PK\x03\x04"
         yield from _unzipped(file, scratch) if zipped else [(file, str(file))]
+
+
+def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, and passes over nothing that might be a CBCT: a broken link is an error when it is opened."""
+    if not path.is_dir():
+        yield from [path] if path.is_file() or not path.exists() else []
+    elif path.resolve() not in seen:
+        seen.add(path.resolve())
+        for entry in sorted(path.iterdir()):
+            yield from _walk(entry, seen)
 
 
 def _unzipped(file: Path, scratch: Path) -> Iterator[tuple[Path, str]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dicomnode.dicom.collection import Collection, check_same_patient, listing
-from dicomnode.dicom.header import Header
+from dicomnode.dicom.header import Header, same_content
 from dicomnode.errors import Refusal
 
 TOTALS = ("PLAN", "MULTI_PLAN", "FRACTION", "FRACTION_SESSION")
@@ -28,7 +28,7 @@ def doses_by_plan(collection: Collection, ours: bool = False) -> dict[str, list[
     groups: dict[str, list[Header]] = defaultdict(list)
     # A dose in a frame that only CBCTs have was recalculated on that day's anatomy.
     daily = {series.frame for series in collection.cbcts()} - {series.frame for series in collection.cts()}
-    planned = {h.frame for h in collection.structure_sets() if collection.series_of(h) is None}
+    planned = {h.frame for h in collection.structure_sets() if not collection.all_series_of(h)}
     for dose in collection.of_kind("RTDOSE"):
         if dose.detail["grid"] and (ours or not dose.ours) and dose.frame not in daily - planned:
             groups[dose.plans[0] if len(dose.plans) == 1 else dose.uid].append(dose)
@@ -41,10 +41,11 @@ def plan_dose(collection: Collection, doses: Sequence[Header]) -> PlanDose:
     check_same_patient([*doses, *([plan] if plan else [])])
     for summation in TOTALS:
         totals = [dose for dose in doses if dose.detail["summation"] == summation]
-        if len(totals) > 1:
+        # A planning system may give the same dose a new UID at each export.
+        if not all(same_content(totals[0], other, ("SOPInstanceUID", "SeriesInstanceUID")) for other in totals[1:]):
             raise Refusal(f"One plan has several total doses: {listing(totals)}. Leave out all but one.")
         if totals:
-            return PlanDose(tuple(totals), plan)
+            return PlanDose((totals[0],), plan)
     beams = [dose for dose in doses if dose.detail["summation"] == "BEAM"]
     if not beams:
         raise Refusal(f"{doses[0].name} is a {doses[0].detail['summation']} dose. Export the plan's total dose.")

@@ -118,6 +118,16 @@ class Structure:
         )
         return replace(self, frame=grid.frame, planes=planes, slices=grid.z if slices is None else slices)
 
+    def on_slices(self, z: np.ndarray) -> Structure:
+        """Unmoved, with the nearest contour on each slice that one of its runs reaches."""
+        runs = self.runs() if self.planes else []
+        planes = [
+            Plane(float(height), min(run, key=lambda plane: abs(plane.z - height)).polygons)
+            for bottom, run, top in runs
+            for height in z[(z >= bottom) & (z < top)]
+        ]
+        return replace(self, planes=tuple(planes), slices=z)
+
     def contouring_grid(self, image: Grid, positions: torch.Tensor) -> Grid | None:
         """The image's slices around the moved vertices, with pixels that suit this ROI's size."""
         margin = np.array([3.0, 3.0, max(image.spacing[2], float(np.diff(self.slices).max()))])

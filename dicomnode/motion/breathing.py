@@ -91,7 +91,8 @@ class Breathing:
     def structures(self, structures: Iterable[Structure], state: float) -> list[Structure]:
         """Couch, bolus and isocentre stay where they were drawn."""
         forward, backward = self.forward(state), self.backward(state)
-        return [s.propagated(forward, backward, self.ct.grid) if s.is_anatomy else s for s in structures]
+        grid = self.ct.grid
+        return [s.propagated(forward, backward, grid) if s.is_anatomy else s.on_slices(grid.z) for s in structures]
 
     def envelope(self, target: Structure, named: Structure, states: Sequence[float]) -> Structure:
         """Everywhere that the target may go: at those states and in steps of a tenth of a breath."""

@@ -41,6 +41,7 @@ class Instance(Base):
     series: Mapped[str]
     header: Mapped[dict[str, Any]]  # its path is relative to the data folder
     received_at: Mapped[float]
+    resent_at: Mapped[float | None]  # kept only where the UID has several versions
     excluded: Mapped[bool] = mapped_column(default=False)
 
     def header_in(self, folder: Path) -> Header:
@@ -53,6 +54,7 @@ class Transfer(Base):
     __tablename__ = "transfers"
     series: Mapped[str] = mapped_column(primary_key=True)
     patient_id: Mapped[str] = mapped_column(ForeignKey("patients.id"), primary_key=True)
+    association: Mapped[str] = mapped_column(primary_key=True)
 
 
 class Case(Base):
@@ -89,7 +91,7 @@ class Delivery(Base):
     """One object for one destination, sent in the order of the ids."""
 
     __tablename__ = "deliveries"
-    __table_args__ = (UniqueConstraint("destination", "uid"),)
+    __table_args__ = (UniqueConstraint("uid", "destination"),)
     id: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
     destination: Mapped[str]
@@ -97,6 +99,7 @@ class Delivery(Base):
     path: Mapped[str]
     state: Mapped[str] = mapped_column(index=True)  # pending, sent or refused
     reason: Mapped[str]
+    failures: Mapped[int] = mapped_column(default=0)  # of its kind of object in its job, over open associations
 
 
 def ask_for_review(session: Session, patient_id: str, at: float) -> None:

@@ -62,23 +62,26 @@ def _sending(session: Session, job: Job) -> tuple[str, str]:
     return "sending" if "pending" in states else "refused" if states else "sent", reason
 
 
-def release(catalog: Catalog, case_id: str, exclude: list[str], **settings: Any) -> None:
-    """Gives a case settings, or leaves objects out. With neither, accepts the risk that it is held for."""
+def release(catalog: Catalog, case_id: str, exclude: list[str], include: list[str], **settings: Any) -> None:
+    """Gives a case settings, or leaves objects out or in. With none of these, accepts the risk that it is held for."""
     given = {name: value for name, value in settings.items() if value is not None}
     Settings.checked(**given)
     with catalog.transaction() as session:
         case = _case(session, case_id)
-        if not given and not exclude:
+        if not given and not exclude and not include:
             if not case.waiver:
                 raise Refusal(
                     f"Case {case_id} is not held for something that can simply be accepted. `status` gives the "
                     "remedy, and `release --help` the values that can be set."
                 )
             given["accepted"] = [*case.overrides.get("accepted", ()), case.waiver]
-        for uid in exclude:
+        for uid in (*exclude, *include):
             named = Instance.patient_id == case.patient_id, or_(Instance.uid == uid, Instance.series == uid)
-            if not session.scalars(update(Instance).where(*named).values(excluded=True).returning(Instance.id)).all():
+            rows = session.scalars(select(Instance).where(*named)).all()
+            if not rows:
                 raise Refusal(f"This patient has no object or series with the UID {uid}.")
+            for row in rows:
+                row.excluded = uid in exclude or (row.excluded and bool(row.header["damage"]))
         case.overrides = case.overrides | given
         if "delivered" in given:
             case.delivered_as_of = time.time()

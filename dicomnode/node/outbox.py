@@ -9,11 +9,12 @@ from sqlalchemy import delete, select, update
 
 from dicomnode.node.catalog import Case, Catalog, Delivery, Job, Patient
 from dicomnode.node.config import Config, Destination
-from dicomnode.node.sender import Unavailable, send
+from dicomnode.node.sender import Stalled, Unavailable, send
 
 ORDER = ("CT", "RTSTRUCT", "REG", "RTPLAN", "RTDOSE")  # each references only what came before
 LONGEST_PAUSE_SECONDS = 60.0
 BATCH = 500
+FAILURES_IN_TURN = 3  # then the objects that fail go behind the others, and are still tried
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,8 @@ class Courier:
             return
         pending = Delivery.state == "pending", Delivery.destination == self._to.ae_title
         with self._catalog.transaction() as session:
-            batch = session.scalars(select(Delivery).where(*pending).order_by(Delivery.id).limit(BATCH)).all()
+            in_turn = select(Delivery).where(*pending).order_by(Delivery.failures // FAILURES_IN_TURN, Delivery.id)
+            batch = session.scalars(in_turn.limit(BATCH)).all()
         if not batch:
             return
         paths = [self._catalog.folder / delivery.path for delivery in batch]
@@ -78,10 +80,12 @@ class Courier:
             for delivery in lost:
                 self._finish(delivery, "the result's file was deleted before it was sent")
             return
+        done = 0
         try:
             with closing(send(paths, self._config.ae_title, self._to)) as outcomes:
                 for delivery, refusal in zip(batch, outcomes, strict=True):
                     self._finish(delivery, refusal)
+                    done += 1
                     if self._stopping():
                         return
         except Unavailable as cause:
@@ -92,6 +96,9 @@ class Courier:
                 session.execute(
                     update(Delivery).where(*pending, Delivery.reason != str(cause)).values(reason=str(cause))
                 )
+                if isinstance(cause, Stalled):
+                    alike = Delivery.path.startswith(batch[done].path.rsplit("_", 1)[0])  # up to the modality
+                    session.execute(update(Delivery).where(*pending, alike).values(failures=Delivery.failures + 1))
         else:
             self._pause = 0.0
             log.info("Offered %d objects to %s", len(batch), self._to.ae_title)

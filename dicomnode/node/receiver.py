@@ -4,8 +4,7 @@ import hashlib
 import logging
 import secrets
 import threading
-import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from ipaddress import ip_address
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -13,12 +12,12 @@ from weakref import WeakKeyDictionary
 from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, Association, evt, register_uid
 from pynetdicom.service_class import StorageServiceClass
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
-from sqlalchemy import delete, select
 from sqlalchemy.exc import SQLAlchemyError
 
 from dicomnode.dicom.header import PRIVATE_CLASSES, Header, read_header
 from dicomnode.errors import Refusal
-from dicomnode.node.catalog import Case, Catalog, Instance, Patient, Transfer, ask_for_review
+from dicomnode.node.arrivals import Visit, catalogue, end_visit
+from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.network import NO_DELAY, application_entity
 from dicomnode.pipelines.staging import PARTIAL, sync
@@ -38,7 +37,7 @@ class Receiver:
             register_uid(sop_class, f"Varian{kind}Storage", StorageServiceClass)
         for sop_class in (*(str(c.abstract_syntax) for c in AllStoragePresentationContexts), *PRIVATE_CLASSES):
             self._entity.add_supported_context(sop_class, ALL_TRANSFER_SYNTAXES)
-        self._series_in: WeakKeyDictionary[Association, set[str]] = WeakKeyDictionary()
+        self._visits: WeakKeyDictionary[Association, Visit] = WeakKeyDictionary()
 
     def start(self) -> int:
         """Returns the port."""
@@ -80,10 +79,13 @@ class Receiver:
         header = replace(header, calling_ae=calling, called_ae=called)
         if not header.uid:
             header = replace(header, uid=str(event.file_meta.MediaStorageSOPInstanceUID))
-        self._series_in.setdefault(event.assoc, set()).add(header.series)
         try:
             _write_durably(self._catalog.folder, path, content)
-            self._catalogue(header)
+            with self._cataloguing, self._catalog.transaction() as session:
+                if event.assoc not in self._visits:
+                    beside = [visit.id for other, visit in list(self._visits.items()) if other.is_established]
+                    self._visits[event.assoc] = Visit(beside)
+                catalogue(session, header, self._visits[event.assoc])
         except (OSError, SQLAlchemyError) as error:
             log.error("An object from %r could not be stored: %s", calling, error)
             return OUT_OF_RESOURCES
@@ -91,36 +93,10 @@ class Receiver:
             log.warning("An object from %r was kept but refused: %s", calling, header.damage)
         return CANNOT_UNDERSTAND if header.damage else SUCCESS
 
-    def _catalogue(self, header: Header) -> None:
-        now = time.time()
-        with self._cataloguing, self._catalog.transaction() as session:
-            patient = session.get(Patient, header.patient_id) or Patient(id=header.patient_id, changes=0, reviewed=0)
-            # Our own output matters only to a case that is held: its plan may have been made on our average CT.
-            held = select(Case.id).filter_by(patient_id=patient.id, state="held")
-            if not header.ours or patient not in session or session.scalar(held):
-                patient.last_arrival = now
-                session.add(patient)
-                ask_for_review(session, patient.id, now)
-            versions = session.scalars(select(Instance).where(Instance.uid == header.uid)).all()
-            for version in versions:
-                if version.digest == header.digest:
-                    version.excluded = False
-                    if len(versions) > 1:  # of several contents, the last to arrive stands
-                        version.received_at = now
-                elif version.header["damage"] and not header.damage:  # it may be filed under no patient
-                    version.excluded = True
-                    ask_for_review(session, version.patient_id, now)
-            if all(version.digest != header.digest for version in versions):
-                known = {name: getattr(header, name) for name in ("patient_id", "uid", "digest", "series")}
-                session.add(Instance(**known, header=asdict(header), received_at=now))
-                if header.kind == "CT":
-                    session.merge(Transfer(series=header.series, patient_id=patient.id))
-
     def _released(self, event: evt.Event) -> None:
-        ended = delete(Transfer).where(Transfer.series.in_(self._series_in.pop(event.assoc, set())))
-        with self._cataloguing, self._catalog.transaction() as session:
-            for patient_id in set(session.scalars(ended.returning(Transfer.patient_id))):
-                ask_for_review(session, patient_id, time.time())
+        if visit := self._visits.pop(event.assoc, None):
+            with self._cataloguing, self._catalog.transaction() as session:
+                end_visit(session, visit)
 
 
 def _titles(event: evt.Event) -> tuple[str, str]:

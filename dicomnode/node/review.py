@@ -59,10 +59,15 @@ class _Review:
     def __init__(self, config: Config, catalog: Catalog, patient: Patient) -> None:
         self.config, self.catalog, self.patient = config, catalog, patient
         with catalog.transaction() as session:
-            theirs = select(Instance).filter_by(patient_id=patient.id, excluded=False)
-            self.instances = _without_our_own(session.scalars(theirs.order_by(Instance.received_at, Instance.id)).all())
+            theirs = session.scalars(select(Instance).filter_by(patient_id=patient.id)).all()
             self.unfinished = session.scalars(select(Transfer.series).filter_by(patient_id=patient.id)).all()
             self.cases = {case.id: case for case in session.scalars(select(Case).filter_by(patient_id=patient.id))}
+        # In the order of arrival, with resends, since the last of a UID's different contents stands.
+        rows = _without_our_own([row for row in theirs if not row.excluded])
+        arrivals = sorted((at, row.id, row) for row in rows for at in {row.received_at, row.resent_at} if at)
+        self.instances = [row for _, _, row in arrivals]
+        left_out = (row for row in theirs if row.excluded and not row.header["damage"])
+        self.excluded = {row.series if Header(**row.header).kind == "CT" else row.uid for row in left_out}
         self.received = {row.uid: row.received_at for row in reversed(self.instances)}
 
     def verdicts(self) -> Iterator[Verdict]:
@@ -86,11 +91,12 @@ class _Review:
         route = next((route for route in routes if _matches(route, candidate.trigger)), None)
         if route is None:
             return Verdict(*about, "skipped", "No route of the configuration matches it.")
-        settings = self._settings(route, self.cases.get(case_id), collection)
+        settings = self._settings(route, self.cases.get(case_id), collection, candidate.anchor)
         try:
             case = candidate.link(collection, settings)
         except Refusal as refusal:
-            return Verdict(*about, refusal.state, str(refusal), refusal.waiver)
+            undo = f" Left out, until `release --include`: {', '.join(sorted(self.excluded))}." if self.excluded else ""
+            return Verdict(*about, refusal.state, f"{refusal}{undo}", refusal.waiver)
         for image in case.course.images if isinstance(case, AccumulationCase) else ():
             deadline = max(self.received[h.uid] for h in image.series.images) + self.config.reg_wait_seconds
             waiver = f"unmatched:{image.series.uid}"
@@ -112,12 +118,14 @@ class _Review:
         job_id = _short_id(case_id, [header.digest for header in case.inputs], settings.of(candidate.pipeline))
         return Verdict(*about, "ready", job_id=f"{case_id}-{job_id}", request=request)
 
-    def _settings(self, route: Route, case: Case | None, collection: Collection) -> Settings:
+    def _settings(self, route: Route, case: Case | None, collection: Collection, anchor: str) -> Settings:
         overrides = dict(case.overrides) if case else {}
         # A count of fractions delivered is out of date once another CBCT or a record has come.
         news = [*(series.first for series in collection.cbcts()), *collection.of_kind("RTRECORD")]
         if case and any(self.received[header.uid] > (case.delivered_as_of or 0) for header in news):
             overrides.pop("delivered", None)
+        if any(plan.uid == anchor and any(plan.detail["fractions"]) for plan in collection.of_kind("RTPLAN")):
+            overrides.setdefault("fractions", None)  # the route's number is for doses without a plan
         return Settings(**route.settings.model_dump() | overrides)
 
     def record(self, verdicts: Sequence[Verdict]) -> None:

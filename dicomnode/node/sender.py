@@ -16,6 +16,10 @@ class Unavailable(Exception):
     """The destination may take the objects later."""
 
 
+class Stalled(Unavailable):
+    """It took the association but not the object at hand, so the object may be the cause."""
+
+
 def send(paths: Sequence[Path], calling_ae_title: str, to: Destination) -> Generator[str, None, None]:
     """For each file in turn: nothing once it is stored, or else why the destination refuses it."""
     entity = application_entity(calling_ae_title)
@@ -37,9 +41,9 @@ def send(paths: Sequence[Path], calling_ae_title: str, to: Destination) -> Gener
                 continue
             status = association.send_c_store(dataset).get("Status") if association.is_established else None
             if status is None:
-                raise Unavailable("it broke the connection off")
+                raise Stalled("it broke the connection off")
             if status >> 8 == 0xA7 or status in (0x0110, 0x0213):
-                raise Unavailable(f"it cannot store anything now (status 0x{status:04X})")
+                raise Stalled(f"it cannot store an object now (status 0x{status:04X})")
             stored = code_to_category(status) in ("Success", "Warning")
             yield "" if stored else f"it answered status 0x{status:04X} to {dataset.SOPClassUID.name}"
     finally:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from dicomnode.dicom.cbcts import cbcts_of
 from dicomnode.dicom.collection import Collection, check_same_patient, listing
-from dicomnode.dicom.course import Course, cbcts_of, link_course, recorded_fractions
+from dicomnode.dicom.course import Course, link_course, recorded_fractions
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.planning import doses_by_plan
 from dicomnode.dicom.series import Series
@@ -66,8 +67,8 @@ def candidates(collection: Collection) -> list[Candidate]:
             unclaimed.pop(series.uid, None)
     for series in unclaimed.values():
         reason = (
-            f"{series.name} links to no planned dose of its own patient ID: it is another patient's, or its REG or "
-            "the planning CT, structure set and dose are missing. Send them, or leave the CBCT out."
+            f"{series.name} links to no planned dose of its own patient ID: it is another patient's, or the planning "
+            "set is missing, or there are several and no REG says which. Send what is missing, or leave the CBCT out."
         )
         found.append(Candidate("accumulate", series.uid, series.name, series.first, reason))
     return found
@@ -146,11 +147,7 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
 
 
 def _is_orphan(collection: Collection, structure_set: Header) -> bool:
-    try:
-        series = collection.series_of(structure_set)
-    except Refusal:
-        return False  # the cases of its several series say so
-    return series is None or series.frame != structure_set.frame
+    return all(series.frame != structure_set.frame for series in collection.all_series_of(structure_set))
 
 
 def _no_ct(structure_set: Header) -> str:

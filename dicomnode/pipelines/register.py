@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dicomnode.dicom.cbcts import couch_match
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of
-from dicomnode.dicom.course import couch_match
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.inputs import read_inputs

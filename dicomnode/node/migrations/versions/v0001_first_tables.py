@@ -23,6 +23,7 @@ def upgrade() -> None:
         *_texts("uid", "digest", "series"),
         sa.Column("header", sa.JSON, nullable=False),
         sa.Column("received_at", sa.Double, nullable=False),
+        sa.Column("resent_at", sa.Double),
         sa.Column("excluded", sa.Boolean, nullable=False),
         sa.UniqueConstraint("uid", "digest"),
     )
@@ -30,6 +31,7 @@ def upgrade() -> None:
         "transfers",
         sa.Column("series", sa.String, primary_key=True),
         sa.Column("patient_id", sa.String, sa.ForeignKey("patients.id"), primary_key=True),
+        sa.Column("association", sa.String, primary_key=True),
     )
     op.create_table(
         "cases",
@@ -54,7 +56,8 @@ def upgrade() -> None:
         sa.Column("job_id", sa.String, sa.ForeignKey("jobs.id"), nullable=False, index=True),
         *_texts("destination", "uid", "path", "reason"),
         sa.Column("state", sa.String, nullable=False, index=True),
-        sa.UniqueConstraint("destination", "uid"),
+        sa.Column("failures", sa.Integer, nullable=False),
+        sa.UniqueConstraint("uid", "destination"),
     )
 
 

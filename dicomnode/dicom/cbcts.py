@@ -1,0 +1,139 @@
+"""Which CBCTs belong to a plan, which one counts on each day, and its couch match."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dicomnode.dicom.collection import Collection, Waivers, frames_of, listed_by
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.planning import doses_by_plan
+from dicomnode.dicom.series import Series, day_of
+from dicomnode.errors import Refusal
+
+LONGEST_BREAK_DAYS = 90
+
+
+@dataclass(frozen=True)
+class DailyImage:
+    series: Series
+    day: datetime.date
+    match: Header | None  # the REG
+    positioned: bool  # by a REG, or by being in the planning frame
+
+    @property
+    def inputs(self) -> list[Header]:
+        return [*self.series.images, *([self.match] if self.match else [])]
+
+
+def cbcts_of(collection: Collection, dose: Header) -> list[Series]:
+    """Those that a frame or a REG ties to a dose, and those tied to nothing if it is the patient's only one."""
+    others = {d[0].frame for d in doses_by_plan(collection).values() if d[0].patient_id == dose.patient_id}
+    planning_frames = others | {series.frame for series in collection.cts()}
+    found = []
+    for series in collection.cbcts():
+        ties = {series.frame} & planning_frames
+        for registration in collection.of_kind("REG"):
+            if series.frame in frames_of(registration):
+                ties |= frames_of(registration) - {series.frame}
+        by_id = not ties and others == {dose.frame} and series.first.patient_id == dose.patient_id != ""
+        if dose.frame in ties or by_id:
+            found.append(series)
+    return found
+
+
+def daily_images(
+    collection: Collection, cbcts: Sequence[Series], ct: Series, waivers: Waivers
+) -> tuple[list[DailyImage], list[str]]:
+    """The CBCT that counts on each day, once each is known to be whole and of this course. With notes."""
+    notes: list[str] = []
+    images = _one_a_day(collection, cbcts, ct.frame, notes)
+    for image, following in zip(images, [*images[1:], images[-1]], strict=True):
+        if why := _of_another_course(collection, ct, image, following.day):
+            fact = f"{image.series.name} (series {image.series.uid}) {why}, so it seems to be another course's."
+            notes += waivers.require(f"course:{image.series.uid}", fact, "Leave it out, or count it all the same")
+        notes += collection.check_whole(image.series, *_listing(collection, image), waivers)
+    return images, notes + _check_none_is_missing(collection, ct.frame, images[0].day, waivers)
+
+
+def couch_match(collection: Collection, series: Series, frame: str) -> tuple[Header | None, list[str]]:
+    """The REG of the position in which the patient was treated, and a note if there was a choice."""
+    for header in collection.of_kind("REG") if series.frame == frame else ():
+        shifts = [entry["matrix"] for entry in header.detail["items"] if frames_of(header) == {frame}]
+        if series.uids.intersection(listed_by(header, frame)) and not np.allclose(shifts, shifts[:1], atol=1e-3):
+            raise Refusal(
+                f"{series.name} is in the planning frame of reference, yet {header.name} ({header.uid}) moves it. "
+                "If it is already in its treated position, leave the REG out. If not, export it in its own frame."
+            )
+    found = collection.registrations(series.frame, frame)
+    # The scans of one session can share a frame: a REG that lists this one's images comes first.
+    listing_it = [h for h in found if series.uids.intersection(listed_by(h, series.frame))]
+    found = listing_it or [h for h in found if not listed_by(h, series.frame)]
+    if len(found) < 2:
+        return (found[0] if found else None), []
+    online = [header for header in found if _is_online(header)]
+    chosen = online[-1] if online else found[0]
+    why = "the last online match" if online else "the earliest, since a later one is an offline review"
+    return chosen, [f"{series.name} has {len(found)} REGs. {chosen.name} was taken as the couch match: {why}."]
+
+
+def _one_a_day(collection: Collection, cbcts: Sequence[Series], frame: str, notes: list[str]) -> list[DailyImage]:
+    days: dict[datetime.date, DailyImage] = {}
+    for series in cbcts:
+        if series.day is None:
+            raise Refusal(f"{series.name} has no date, so its fraction is unknown. Export it with its date.")
+        match, choice = couch_match(collection, series, frame)
+        image = DailyImage(series, series.day, match, match is not None or series.frame == frame)
+        notes += choice
+        if series.day in days:
+            notes.append(f"{series.day} has several CBCTs. They are one fraction, and the last matched one counts.")
+        if image.positioned or series.day not in days or not days[series.day].positioned:
+            days[series.day] = image
+    return list(days.values())
+
+
+def _listing(collection: Collection, image: DailyImage) -> tuple[list[str], Header | None]:
+    """The longest list of a CBCT's slices, and the REG or structure set that holds it."""
+    lists = [(h.detail["images"], h) for h in collection.of_kind("RTSTRUCT") if not h.ours]
+    lists += [(listed_by(image.match, image.series.frame), image.match)] if image.match else []
+    of_it = [(listed, lister) for listed, lister in lists if image.series.uids.intersection(listed)]
+    return max(of_it, key=lambda pair: len(pair[0])) if of_it else ([], None)
+
+
+def _of_another_course(collection: Collection, ct: Series, image: DailyImage, next_day: datetime.date) -> str:
+    if (next_day - image.day).days > LONGEST_BREAK_DAYS:
+        return f"is more than {LONGEST_BREAK_DAYS} days older than the next CBCT"
+    if image.series.frame == ct.frame or (image.match and _is_online(image.match)):
+        return ""
+    if any(
+        _is_online(h) and image.series.uids & {*listed_by(h, image.series.frame)} for h in collection.of_kind("REG")
+    ):
+        return "was matched online to another CT"
+    return "is older than the planning CT" if image.day < (ct.day or image.day) else ""
+
+
+def _check_none_is_missing(collection: Collection, frame: str, start: datetime.date, waivers: Waivers) -> list[str]:
+    notes = []
+    for registration in collection.of_kind("REG"):
+        day, online, waiver = day_of(registration.when), _is_online(registration), f"incomplete:{registration.uid}"
+        # One from before the course is a fusion with a diagnostic CT.
+        if frame not in frames_of(registration) or ((day or start) < start and not online):
+            continue
+        for entry in (entry for entry in registration.detail["items"] if entry["frame"] != frame):
+            if entry["of_ct"] and not any(uid in collection.by_uid for uid in entry["images"]):
+                fact = f"The CBCT that {registration.name} of {day} lists is missing, or has another patient ID."
+                notes += waivers.require(waiver, fact, "Send it, or go on without it")
+            for series in collection.cts():
+                if series.frame == entry["frame"] and (online or (series.day or start) >= start):
+                    notes += waivers.require(
+                        waiver,
+                        f"{series.name} (model '{series.first.model}') is matched to the planning CT during the "
+                        "course, but is not known as a CBCT.",
+                        "If it is one, name its model in --cbct-source or cbct_sources. If not, go on without it",
+                    )
+    return notes
+
+
+def _is_online(registration: Header) -> bool:
+    return "ONLINE" in registration.label.upper()
