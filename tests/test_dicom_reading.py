@@ -86,6 +86,15 @@ def test_compressed_slices_give_the_same_values(tmp_path, syntax):
     assert_is_ramp(tmp_path)
 
 
+def test_damaged_compressed_pixels_are_refused(tmp_path):
+    (dataset, *_) = builders.ct(tmp_path, ramp, HEIGHTS)
+    dataset.compress(uid.JPEGLSLossless)
+    dataset.PixelData = pydicom.encaps.encapsulate([bytes(64)])
+    dataset.save_as(tmp_path / "001.dcm")
+    with pytest.raises(Refusal, match="damaged or cannot be decoded"):
+        read_ct(only_series(tmp_path))
+
+
 def test_lossless_jpeg_from_dcmtk_gives_the_same_values(tmp_path):
     builders.ct(tmp_path, ramp, HEIGHTS)
     for path in tmp_path.iterdir():

@@ -32,8 +32,7 @@ def stored_values(dataset: Dataset, name: str) -> np.ndarray:
     except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
         syntax = dataset.file_meta.TransferSyntaxUID.name
         raise Refusal(
-            f"The pixels of {name} cannot be decoded ({syntax}): {str(error).splitlines()[0]} "
-            "Export it again, uncompressed."
+            f"The pixels of {name} ({syntax}) are damaged or cannot be decoded. Export it again, uncompressed."
         ) from error
 
 
