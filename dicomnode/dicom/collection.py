@@ -16,7 +16,7 @@ from dicomnode.errors import Refusal
 class Waivers:
     """The risks that a person has accepted."""
 
-    allow_incomplete: bool = False  # for every series
+    allow_incomplete: bool = False  # accepts whatever goes through `require`, doubtful links included
     accepted: Sequence[str] = ()  # `Refusal.waiver` of each hold that was released
 
     def require(self, waiver: str, fact: str, remedies: str) -> list[str]:
@@ -90,7 +90,10 @@ class Collection:
         found = [h for h in found if h.uid in planned] or found
         if len(found) > 1 and (not found[0].when or found[-1].when == found[-2].when):
             raise Refusal(f"{series.name} has several structure sets: {listing(found)}. Leave out all but one.")
-        return found[-1] if found and self.series_of(found[-1]) else None
+        if not found:
+            return None
+        self.series_of(found[-1])  # refuses a set that is drawn on other series too
+        return found[-1]
 
     def registrations(self, first_frame: str, second_frame: str) -> list[Header]:
         """The rigid REGs that join two different frames, oldest first."""

@@ -88,7 +88,7 @@ class Job(Base):
 
 
 class Delivery(Base):
-    """One object for one destination, sent in the order of the ids."""
+    """One object for one destination, sent in the order of the ids unless it keeps failing."""
 
     __tablename__ = "deliveries"
     __table_args__ = (UniqueConstraint("uid", "destination"),)

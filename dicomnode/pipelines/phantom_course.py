@@ -23,12 +23,13 @@ from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import phantom
 
-FRACTIONS = 5
+FRACTIONS, CBCTS = 5, 3
+VIEW_RADIUS_MM = 95.0
 FIRST_DAY = datetime.date(2026, 3, 2)  # a Monday
 KINDS = {"Body": "EXTERNAL", "GTV": "GTV", "PTV": "PTV"}
 
 
-def write_course(folder: Path, cbcts: int = 3, view_radius_mm: float = 95.0) -> None:
+def write_course(folder: Path) -> None:
     """ct/, rtstruct.dcm, rtplan.dcm, rtdose.dcm, and fraction_N/ with a CBCT in its own frame and a REG."""
     patient = item(
         PatientName="Phantom^Thorax",
@@ -52,12 +53,12 @@ def write_course(folder: Path, cbcts: int = 3, view_radius_mm: float = 95.0) -> 
     dose = write_dose(Volume(phantom.planned_gray(dose_grid.points()), dose_grid), patient, plan, "phantom", "", 4)
     for name, dataset in (("rtstruct", structure_set), ("rtplan", plan), ("rtdose", dose)):
         save_foreign(dataset, folder / f"{name}.dcm")
-    for day in range(1, cbcts + 1):
-        _write_fraction(folder / f"fraction_{day}", patient, ct, day, view_radius_mm)
+    for day in range(1, CBCTS + 1):
+        _write_fraction(folder / f"fraction_{day}", patient, ct, day)
 
 
-def _write_fraction(folder: Path, patient: Dataset, ct: Sequence[Header], day: int, radius_mm: float) -> None:
-    extent = np.array([radius_mm, radius_mm, 0.6 * radius_mm])
+def _write_fraction(folder: Path, patient: Dataset, ct: Sequence[Header], day: int) -> None:
+    extent = VIEW_RADIUS_MM * np.array([1, 1, 0.6])
     grid = Grid.covering(-extent, extent, [1.5, 1.5, 2.5], derived_uid("phantom frame", day))
     matrix = np.eye(4)
     matrix[:3, :3] = Rotation.from_euler("y", day - 2, degrees=True).as_matrix()
@@ -65,7 +66,7 @@ def _write_fraction(folder: Path, patient: Dataset, ct: Sequence[Header], day: i
     treated = planning = RigidTransform(matrix, grid.frame, ct[0].frame)(grid.points())
     for _ in range(6):
         planning = treated - phantom.displacement(planning, day)
-    radius = grid.points()[..., :2].norm(dim=-1) / radius_mm
+    radius = grid.points()[..., :2].norm(dim=-1) / VIEW_RADIUS_MM
     noise = 25 * torch.randn(grid.shape, generator=torch.Generator().manual_seed(day))
     shaded = (phantom.hounsfield(planning) + 1000) * (0.88 + 0.15 * radius**2) - 1000 + noise
     image = Volume(torch.where(radius <= 1, shaded.clamp(min=-1000), -1000), grid)
