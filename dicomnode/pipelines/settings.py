@@ -11,6 +11,7 @@ from dicomnode.errors import Refusal
 Pipeline = Literal["synthesize", "accumulate"]
 InputState = Literal["exhale", "mid", "inhale"]
 Device = Literal["auto", "cpu", "cuda"]
+Extra = Literal["bounds", "eqd2", "bed"]  # doses that a planning system must not be given unasked
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is
 
 
@@ -37,6 +38,7 @@ class Settings(BaseModel):
     fractions: int | None = Field(default=None, ge=1, le=200)
     delivered: int | None = Field(default=None, ge=1, le=200)
     spread_evenly: bool = False
+    extras: tuple[Extra, ...] = ()
     samples: int = Field(default=64, ge=8, le=1024)
 
     @classmethod
@@ -57,7 +59,7 @@ class Settings(BaseModel):
 
 _PARAMETERS = {
     "synthesize": {"diaphragm_mm", "input_state", "phases", "model", "targets"},
-    "accumulate": {"fractions", "delivered", "spread_evenly", "samples", "seed"},
+    "accumulate": {"fractions", "delivered", "spread_evenly", "extras", "samples", "seed"},
     "register": {"samples", "seed"},
 }
 
