@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("DICOMNODE_SHARED", ROOT.parent / "shared"))
 CACHE = ROOT / ".cache"
+TARGETS = {"head_neck": "ptv54", "lung": "Tumor_c40", "pancreas": "ROI"}
 
 
 def missing(what):
@@ -43,13 +44,14 @@ def unpacked(name):
     return _made_once(CACHE / name, extract) / name
 
 
-def simulated_course(*options):
-    """A course on the head-and-neck CT from the independent simulator, with input/ and truth/."""
-    source = unpacked("head_neck")
+def simulated_course(*options, anatomy="head_neck"):
+    """A course on that anatomy's CT from the independent simulator, with input/ and truth/."""
+    source = unpacked(anatomy) / ("planning" if anatomy == "pancreas" else "")
     command = [sys.executable, SHARED / "tools/simulate_course.py", source / "ct", source / "rtstruct.dcm"]
+    prefix = "course" if anatomy == "head_neck" else f"course_{anatomy}"
     return _made_once(
-        CACHE / "_".join(["course", *options]).replace("-", "").replace(".", "p"),
-        lambda folder: subprocess.run([*command, "--target", "ptv54", "--out", folder, *options], check=True),
+        CACHE / "_".join([prefix, *options]).replace("-", "").replace(".", "p"),
+        lambda folder: subprocess.run([*command, "--target", TARGETS[anatomy], "--out", folder, *options], check=True),
     )
 
 
