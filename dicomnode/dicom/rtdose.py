@@ -60,8 +60,10 @@ def _read_one(header: Header) -> Volume:
     return Volume.from_numpy(gray, layout.grid(np.sort(z), header.frame))
 
 
-def write_dose(dose: Volume, like: Dataset, plan: Dataset, key: str, label: str, series_number: int) -> Dataset:
-    """A plan's dose, stored along the patient's axes."""
+def write_dose(
+    dose: Volume, like: Dataset, plan: Dataset, key: str, label: str, series_number: int, effective: bool = False
+) -> Dataset:
+    """A plan's dose, stored along the patient's axes. An `effective` one is biologically weighted."""
     grid: Grid = dose.grid
     # 16 bits resolve 1 mGy in 65 Gy, and dciodvfy cannot check a dose of 32.
     scaling = f"{max(float(dose.values.max()), 1e-3) / 65_500:.6e}"
@@ -72,7 +74,7 @@ def write_dose(dose: Volume, like: Dataset, plan: Dataset, key: str, label: str,
         item(
             OperatorsName=None,
             DoseUnits="GY",
-            DoseType="PHYSICAL",
+            DoseType=_dose_type(effective),
             DoseSummationType="PLAN",
             DoseComment=label[:64],
             DoseGridScaling=scaling,
@@ -88,7 +90,11 @@ def write_dose(dose: Volume, like: Dataset, plan: Dataset, key: str, label: str,
     return dataset
 
 
-def mark_deformed(dose: Dataset, registration_uids: Sequence[str]) -> None:
+def _dose_type(effective: bool) -> str:
+    return "EFFECTIVE" if effective else "PHYSICAL"
+
+
+def mark_deformed(dose: Dataset, registration_uids: Sequence[str], radiobiological: bool = False) -> None:
     dose.SpatialTransformOfDose = "NON_RIGID"
     dose.ReferencedSpatialRegistrationSequence = [
         item(ReferencedSOPClassUID=uid.DeformableSpatialRegistrationStorage, ReferencedSOPInstanceUID=each)
@@ -98,23 +104,25 @@ def mark_deformed(dose: Dataset, registration_uids: Sequence[str]) -> None:
         code("121370", "Composed from prior doses"),
         code("121378", "Composed with weighting for fractions delivered"),
     ]
+    if radiobiological:
+        dose.DerivationCodeSequence.append(code("121377", "Composed with radiobiological effects"))
 
 
-def add_dvhs(dose: Dataset, structure_set: Header, dvhs: Mapping[int, Dvh]) -> None:
+def add_dvhs(dose: Dataset, structure_set: Header, dvhs: Mapping[int, Dvh], effective: bool = False) -> None:
     """Cumulative DVHs, by the ROI numbers of that structure set."""
     if dvhs:
         dose.ReferencedStructureSetSequence = [reference(structure_set)]
-        dose.DVHSequence = [_dvh_item(number, dvh) for number, dvh in dvhs.items()]
+        dose.DVHSequence = [_dvh_item(number, dvh, effective) for number, dvh in dvhs.items()]
 
 
-def _dvh_item(number: int, dvh: Dvh) -> Dataset:
+def _dvh_item(number: int, dvh: Dvh, effective: bool) -> Dataset:
     width = 0.01 * max(1, int(np.ceil(dvh.dose_gy[-1] / 0.01 / (MOST_DVH_BINS - 2))))
     volumes = dvh.volume_at(width * np.arange(int(dvh.dose_gy[-1] / width) + 2))
     entry = item(
         DVHReferencedROISequence=[item(ReferencedROINumber=number, DVHROIContributionType="INCLUDED")],
         DVHType="CUMULATIVE",
         DoseUnits="GY",
-        DoseType="PHYSICAL",
+        DoseType=_dose_type(effective),
         DVHDoseScaling=1,
         DVHVolumeUnits="CM3",
         DVHNumberOfBins=len(volumes),

@@ -27,7 +27,7 @@ def write_plan(
     plan.update(
         item(
             OperatorsName=None,
-            RTPlanLabel=label[:16],
+            RTPlanLabel=f"{label} "[:17].rsplit(" ", 1)[0][:16],  # whole words: 12/35 must not become 12/3
             RTPlanName=label[:64],
             RTPlanDescription=description,
             RTPlanDate=None,

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 from pydicom import DataElement, Dataset, uid
+from pydicom.charset import convert_encodings
 from pydicom.dataset import FileMetaDataset
 from pydicom.tag import Tag
 from pydicom.valuerep import format_number_as_ds
@@ -32,6 +33,9 @@ ALWAYS = (
     "PositionReferenceIndicator",
 )
 WHEN_GIVEN = ("SpecificCharacterSet", "IssuerOfPatientID", "StudyDescription")
+# For each extra dose: the entry of `extras` that asks for it, and its plan's series number. The dose has the next.
+# The node tells them by these numbers in results already on disk, so none may change.
+EXTRA_SERIES = {"low": ("bounds", 5010), "high": ("bounds", 5012), "eqd2": ("eqd2", 5014), "bed": ("bed", 5016)}
 
 
 def fingerprint(*parts: object) -> str:
@@ -110,6 +114,14 @@ def new_object(
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     return dataset
+
+
+def fit_character_set(dataset: Dataset, texts: Iterable[str]) -> None:
+    """Keeps the source's character set if it has every letter of the texts."""
+    letters = "".join(set("".join(texts)))
+    encodings = convert_encodings(dataset.SpecificCharacterSet) if "SpecificCharacterSet" in dataset else []
+    if not all(any(letter.encode(encoding, "ignore") for encoding in encodings) for letter in letters):
+        dataset.SpecificCharacterSet = "ISO_IR 100" if letters.isascii() else "ISO_IR 192"
 
 
 def add_instance_references(dataset: Dataset, headers: Iterable[Header]) -> None:
