@@ -31,12 +31,12 @@ def start(node, tmp_path):
 
 @contextmanager
 def destination(port, answer):
-    """An SCP that gives each object the status `answer(dataset)`. Yields the modalities that it stored."""
+    """An SCP that gives each object the status `answer(dataset)`. Yields the modalities stored, SEG aside."""
     stored = []
 
     def store(event):
         status = answer(event.dataset)
-        if not status:
+        if not status and event.dataset.Modality != "SEG":
             stored.append(event.dataset.Modality)
         return status
 

@@ -65,7 +65,7 @@ class Case(Base):
     subject: Mapped[str]
     state: Mapped[str]  # waiting, held, skipped, or ready: then its job says the rest
     reason: Mapped[str]
-    waiver: Mapped[str]  # what `release` would accept
+    waiver: Mapped[str]  # what `release` would accept, whether the review or the job holds it
     overrides: Mapped[dict[str, Any]]  # settings that a person gave
     delivered_as_of: Mapped[float | None]  # when they gave `delivered`
     job_id: Mapped[str | None] = mapped_column(index=True)
@@ -97,7 +97,7 @@ class Delivery(Base):
     destination: Mapped[str]
     uid: Mapped[str]
     path: Mapped[str]
-    state: Mapped[str] = mapped_column(index=True)  # pending, sent or refused
+    state: Mapped[str] = mapped_column(index=True)  # pending, sent, refused, or declined: a SEG that it has no use for
     reason: Mapped[str]
     failures: Mapped[int] = mapped_column(default=0)  # of its kind of object in its job, over open associations
 

@@ -47,11 +47,15 @@ def _end_with_the_node() -> None:
     os._exit(1)
 
 
+def outcome_of(refusal: Refusal) -> str:
+    return json.dumps({"state": refusal.state, "reason": str(refusal), "waiver": refusal.waiver})
+
+
 if __name__ == "__main__":
     threading.Thread(target=_end_with_the_node, daemon=True).start()
     silence_pydicom()
     try:
         compute(Catalog(Path(sys.argv[1])), sys.argv[2])
     except Refusal as refusal:
-        print(json.dumps({"state": refusal.state, "reason": str(refusal)}))
+        print(outcome_of(refusal))
         sys.exit(2)

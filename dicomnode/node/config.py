@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import tomllib
+from collections.abc import Sequence
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyAddress
 from pydicom.datadict import tag_for_keyword
 
 from dicomnode.errors import Refusal
-from dicomnode.pipelines.settings import Pipeline, Settings, explain
+from dicomnode.pipelines.settings import Extra, Pipeline, Settings, explain
 
 
 def _ae_title(title: str) -> str:
@@ -37,6 +38,8 @@ class Destination(Section):
     ae_title: AeTitle
     host: str = Field(min_length=1)
     port: int = Field(ge=1, le=65535)
+    extras: tuple[Extra, ...] = ()
+    probability_maps: bool = True
 
 
 class Route(Section):
@@ -82,6 +85,13 @@ class Config(Section):
     @property
     def folder(self) -> Path:
         return self.data_dir.expanduser().resolve()
+
+    def destinations_among(self, titles: Sequence[str] | None) -> list[Destination]:
+        """A route's: None stands for all."""
+        return [to for to in self.destinations if titles is None or to.ae_title in titles]
+
+    def extras_for(self, titles: Sequence[str] | None) -> set[Extra]:
+        return {extra for to in self.destinations_among(titles) for extra in to.extras}
 
 
 def load_config(path: Path | None, send_to: list[str] | None = None, **options: Any) -> Config:

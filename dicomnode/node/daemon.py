@@ -11,9 +11,9 @@ import filelock
 from sqlalchemy import select
 
 from dicomnode.errors import Refusal
-from dicomnode.node.catalog import Case, Catalog, ask_for_review
+from dicomnode.node.catalog import Case, Catalog, Job, ask_for_review
 from dicomnode.node.config import Config
-from dicomnode.node.jobs import Jobs
+from dicomnode.node.jobs import UNFINISHED, Jobs
 from dicomnode.node.outbox import Courier, publish, readdress
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
@@ -70,6 +70,11 @@ def _pick_up(config: Config, catalog: Catalog) -> None:
         unsettled = select(Case.patient_id).where(Case.state.in_(("held", "waiting", "failed"))).distinct()
         for patient_id in session.scalars(unsettled).all():
             ask_for_review(session, patient_id, time.time())
+        unsent = select(Case.patient_id, Job.request).join(Job, Job.id == Case.job_id)
+        unsent = unsent.where(Case.pipeline == "accumulate", Job.state.in_((*UNFINISHED, "computed")))
+        for patient_id, request in session.execute(unsent).all():
+            if config.extras_for(request["destinations"]).difference(request["settings"].get("extras", ())):
+                ask_for_review(session, patient_id, time.time())
 
 
 def _repeat(task: Callable[[], None], stopping: threading.Event) -> None:

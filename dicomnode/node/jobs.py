@@ -109,8 +109,10 @@ class Jobs:
             assert child.stdout is not None
             return child.wait(), child.stdout.read()
 
-    def _set(self, job_id: str, state: str, reason: str = "") -> None:
+    def _set(self, job_id: str, state: str, reason: str = "", waiver: str = "") -> None:
         log.info("Job %s is %s", job_id, state)
         with self._catalog.transaction() as session:
             unfinished = update(Job).where(Job.id == job_id, Job.state.in_(UNFINISHED))
             session.execute(unfinished.values(state=state, reason=reason))
+            if waiver:
+                session.execute(update(Case).filter_by(job_id=job_id).values(waiver=waiver))

@@ -58,7 +58,7 @@ def _sending(session: Session, job: Job) -> tuple[str, str]:
     of_case = select(*columns, func.count()).join(Job).where(Job.case_id == job.case_id, Delivery.state != "sent")
     unsent = session.execute(of_case.group_by(*columns)).all()
     reason = " ".join(f"{n} {state} for {to}{f': {why}' if why else ''}." for state, to, why, n in unsent)
-    states = {row.state for row in unsent}
+    states = {row.state for row in unsent} - {"declined"}
     return "sending" if "pending" in states else "refused" if states else "sent", reason
 
 
@@ -95,8 +95,9 @@ def retry(catalog: Catalog, case_id: str) -> None:
         job = session.get(Job, case.job_id) if case.job_id else None
         if job and job.state in ("failed", "held", "skipped"):
             job.queue_again()
-        refused = Delivery.job_id.in_(select(Job.id).filter_by(case_id=case.id)), Delivery.state == "refused"
-        session.execute(update(Delivery).where(*refused).values(state="pending"))
+        of_case = Delivery.job_id.in_(select(Job.id).filter_by(case_id=case.id))
+        refused = update(Delivery).where(of_case, Delivery.state.in_(("refused", "declined")))
+        session.execute(refused.values(state="pending"))
         ask_for_review(session, case.patient_id, time.time())
 
 

@@ -4,14 +4,19 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 
 from sqlalchemy import delete, select, update
 
+from dicomnode.dicom.writing import EXTRA_SERIES
 from dicomnode.node.catalog import Case, Catalog, Delivery, Job, Patient
 from dicomnode.node.config import Config, Destination
-from dicomnode.node.sender import Stalled, Unavailable, send
+from dicomnode.node.sender import NO_SEGMENTATIONS, Stalled, Unavailable, send
 
-ORDER = ("CT", "RTSTRUCT", "REG", "RTPLAN", "RTDOSE")  # each references only what came before
+ORDER = ("CT", "RTSTRUCT", "REG", "RTPLAN", "RTDOSE", "SEG")  # each references only what came before
+EXTRA_OF_FOLDER = {
+    folder: extra for extra, number in EXTRA_SERIES.values() for folder in (f"RTPLAN_{number}", f"RTDOSE_{number + 1}")
+}
 LONGEST_PAUSE_SECONDS = 60.0
 BATCH = 500
 FAILURES_IN_TURN = 3  # then the objects that fail go behind the others, and are still tried
@@ -24,32 +29,37 @@ def publish(config: Config, catalog: Catalog) -> None:
     current = select(Job).join(Case, Case.job_id == Job.id).join(Patient)
     with catalog.transaction() as session:
         for job in session.scalars(current.where(Job.state == "computed", Patient.reviewed == Patient.changes)).all():
-            wanted = job.request["destinations"]
-            titles = [d.ae_title for d in config.destinations if wanted is None or d.ae_title in wanted]
-            if not titles:
+            destinations = config.destinations_among(job.request["destinations"])
+            if not destinations:
                 continue
             files = [p for kind in ORDER for p in sorted(catalog.result_of(job.id).glob(f"dicom/{kind}_*/*.dcm"))]
-            for title in titles:
+            for to in destinations:
                 # Earlier fractions' objects are in every later result of a course, and go only once.
-                these = Delivery.destination == title, Delivery.uid.in_([path.stem for path in files])
+                these = Delivery.destination == to.ae_title, Delivery.uid.in_([path.stem for path in files])
                 known = set(session.scalars(select(Delivery.uid).where(*these)))
                 session.add_all(
                     Delivery(
                         job_id=job.id,
-                        destination=title,
+                        destination=to.ae_title,
                         uid=path.stem,
                         path=str(path.relative_to(catalog.folder)),
                         state="pending",
                         reason="",
                     )
                     for path in files
-                    if path.stem not in known
+                    if path.stem not in known and _wants(to, path)
                 )
             job.state = "published"
 
 
+def _wants(to: Destination, path: Path) -> bool:
+    if path.parent.name.startswith("SEG_"):
+        return to.probability_maps
+    return EXTRA_OF_FOLDER.get(path.parent.name) in (None, *to.extras)
+
+
 def readdress(config: Config, catalog: Catalog) -> None:
-    """What waits for a destination that is no longer configured is published anew."""
+    """What waits for a destination that is gone is published anew, and what one no longer wants is dropped."""
     titles = [destination.ae_title for destination in config.destinations]
     stranded = Delivery.state != "sent", Delivery.destination.not_in(titles)
     with catalog.transaction() as session:
@@ -57,6 +67,11 @@ def readdress(config: Config, catalog: Catalog) -> None:
             update(Job).where(Job.id.in_(select(Delivery.job_id).where(*stranded))).values(state="computed")
         )
         session.execute(delete(Delivery).where(*stranded))
+        for to in config.destinations:
+            unsent = select(Delivery).where(Delivery.state != "sent", Delivery.destination == to.ae_title)
+            for delivery in session.scalars(unsent).all():
+                if not _wants(to, Path(delivery.path)):
+                    session.delete(delivery)
 
 
 class Courier:
@@ -104,8 +119,9 @@ class Courier:
             log.info("Offered %d objects to %s", len(batch), self._to.ae_title)
 
     def _finish(self, delivery: Delivery, refusal: str) -> None:
-        if refusal:
+        # Many planning systems have no use for a SEG, and nothing is wrong with them.
+        state = "declined" if refusal == NO_SEGMENTATIONS else "refused" if refusal else "sent"
+        if state == "refused":
             log.warning("%s refused an object of job %s: %s", self._to.ae_title, delivery.job_id, refusal)
         with self._catalog.transaction() as session:
-            outcome = {"state": "refused" if refusal else "sent", "reason": refusal}
-            session.execute(update(Delivery).filter_by(id=delivery.id).values(outcome))
+            session.execute(update(Delivery).filter_by(id=delivery.id).values(state=state, reason=refusal))

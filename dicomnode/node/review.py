@@ -68,6 +68,7 @@ class _Review:
         self.instances = [row for _, _, row in arrivals]
         left_out = (row for row in theirs if row.excluded and not row.header["damage"])
         self.excluded = {row.series if Header(**row.header).kind == "CT" else row.uid for row in left_out}
+        self.excluded_uids = {row.uid for row in theirs if row.excluded and not row.header["damage"]}
         self.received = {row.uid: row.received_at for row in reversed(self.instances)}
 
     def verdicts(self) -> Iterator[Verdict]:
@@ -126,7 +127,18 @@ class _Review:
             overrides.pop("delivered", None)
         if any(plan.uid == anchor and any(plan.detail["fractions"]) for plan in collection.of_kind("RTPLAN")):
             overrides.setdefault("fractions", None)  # the route's number is for doses without a plan
-        return Settings(**route.settings.model_dump() | overrides)
+        values = route.settings.model_dump() | overrides
+        values["extras"] = sorted({*route.settings.extras, *self.config.extras_for(route.destinations)})
+        # Whoever left a CBCT out need not also accept that its REG misses it.
+        values["accepted"] = [*values["accepted"], *(f"incomplete:{h.uid}" for h in self._bereft(collection))]
+        return Settings(**values)
+
+    def _bereft(self, collection: Collection) -> Iterator[Header]:
+        """The REGs of a series that a person has left out whole."""
+        for header in collection.of_kind("REG"):
+            lists = [set(entry["images"]) for entry in header.detail["items"]]
+            if any(listed & self.excluded_uids and listed.isdisjoint(collection.by_uid) for listed in lists):
+                yield header
 
     def record(self, verdicts: Sequence[Verdict]) -> None:
         timers = [verdict.review_at for verdict in verdicts if verdict.review_at]
@@ -144,12 +156,17 @@ class _Review:
         case = session.get(Case, verdict.case_id) or Case(id=verdict.case_id, patient_id=self.patient.id, overrides={})
         if (case.state, case.job_id) != (verdict.state, verdict.job_id):
             log.info("Case %s (%s) is %s", case.id, verdict.pipeline or "objects", verdict.state)
+        former_job, former_waiver = case.job_id, case.waiver
         for name in ("pipeline", "subject", "state", "reason", "waiver", "job_id"):
             setattr(case, name, getattr(verdict, name))
         session.add(case)
         if verdict.job_id:
             job = session.get(Job, verdict.job_id) or Job(id=verdict.job_id, case_id=case.id, round=0)
-            if job.state in (None, "superseded"):
+            released = former_waiver in verdict.request["settings"]["accepted"]
+            if job.state == "held" and former_job == job.id and not released:
+                case.waiver = former_waiver
+            elif job.state in (None, "superseded", "held"):
+                # What a job is held for is kept with its case alone, so one that a case returns to must tell it anew.
                 job.queue_again()
             job.request = verdict.request
             session.add(job)
