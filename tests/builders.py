@@ -223,3 +223,14 @@ class Course:
             patient = {"PatientID": slices[0].PatientID}
             registration(folder / "reg.dcm", self.ct, slices, to_planning, **patient)
         return slices
+
+    def add_dose(self, cbct, plan=None, name="recalculated", gray=slope, **attributes):
+        """A dose in the frame of a CBCT's slices."""
+        frame = {"FrameOfReferenceUID": cbct[0].FrameOfReferenceUID}
+        return dose(self.folder / f"{name}.dcm", gray, np.arange(-36, 31, 3), plan, **frame | attributes)
+
+    def add_plan(self, slices, fractions, name="copy", radiation="PHOTON"):
+        """A plan labelled `name`, with its own structure set on those slices."""
+        frame, rois = {"FrameOfReferenceUID": slices[0].FrameOfReferenceUID}, [("Cube", prism(square(10), [0]))]
+        structures = structure_set(self.folder / f"{name}_rtstruct.dcm", rois, slices, **frame)
+        return plan(self.folder / f"{name}_rtplan.dcm", structures, fractions, radiation, RTPlanLabel=name, **frame)

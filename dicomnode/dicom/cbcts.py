@@ -1,14 +1,15 @@
-"""Which CBCTs belong to a plan, which one counts on each day, and its couch match."""
+"""Which of a plan's CBCTs counts on each day, its couch match and its recalculated dose."""
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dicomnode.dicom.collection import Collection, Waivers, frames_of, listed_by
+from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of, is_online, listed_by, listing
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.planning import doses_by_plan
+from dicomnode.dicom.planning import PlanDose, doses_by_plan
+from dicomnode.dicom.recalculated import Recalculated, check_none_is_stranded, doses_by_scan, recalculated_on
 from dicomnode.dicom.series import Series, day_of
 from dicomnode.errors import Refusal
 
@@ -21,26 +22,12 @@ class DailyImage:
     day: datetime.date
     match: Header | None  # the REG
     positioned: bool  # by a REG, or by being in the planning frame
+    dose: Recalculated | None = None
 
     @property
     def inputs(self) -> list[Header]:
+        """Those of its registration, which a dose does not change."""
         return [*self.series.images, *([self.match] if self.match else [])]
-
-
-def cbcts_of(collection: Collection, dose: Header) -> list[Series]:
-    """Those that a frame or a REG ties to a dose, and those tied to nothing if it is the patient's only one."""
-    others = {d[0].frame for d in doses_by_plan(collection).values() if d[0].patient_id == dose.patient_id}
-    planning_frames = others | {series.frame for series in collection.cts()}
-    found = []
-    for series in collection.cbcts():
-        ties = {series.frame} & planning_frames
-        for registration in collection.of_kind("REG"):
-            if series.frame in frames_of(registration):
-                ties |= frames_of(registration) - {series.frame}
-        by_id = not ties and others == {dose.frame} and series.first.patient_id == dose.patient_id != ""
-        if dose.frame in ties or by_id:
-            found.append(series)
-    return found
 
 
 def daily_images(
@@ -55,6 +42,33 @@ def daily_images(
             notes += waivers.require(f"course:{image.series.uid}", fact, "Leave it out, or count it all the same")
         notes += collection.check_whole(image.series, *_listing(collection, image), waivers)
     return images, notes + _check_none_is_missing(collection, ct.frame, images[0].day, waivers)
+
+
+def with_doses(
+    collection: Collection,
+    images: Sequence[DailyImage],
+    cbcts: Sequence[Series],
+    planned: PlanDose,
+    other_plans: set[str],
+    waivers: Waivers,
+) -> tuple[list[DailyImage], list[str]]:
+    """The images with their recalculated doses, and a note on each dose on `cbcts` that goes unused."""
+    by_scan, counted = doses_by_scan(collection), {image.series.uid: image for image in images}
+    stranded = [dose for dose in by_scan.get("", []) if not other_plans.intersection(dose.plans)]
+    notes = check_none_is_stranded(collection, stranded, planned.first, waivers)
+    for series in cbcts:
+        doses = by_scan.get(series.uid, [])
+        check_same_patient([planned.first, *doses])
+        if foreign := [dose for dose in doses if other_plans.intersection(dose.plans)]:
+            notes.append(f"{listing(foreign)} on {series.name} went unused: it is of another plan.")
+        own = [dose for dose in doses if dose not in foreign]
+        if own and series.uid in counted:
+            dose, on_dose = recalculated_on(collection, series, own, planned, waivers)
+            counted[series.uid] = replace(counted[series.uid], dose=dose)
+            notes += on_dose
+        elif own:
+            notes.append(f"{listing(own)} went unused: it is on {series.name}, and another CBCT counts for that day.")
+    return list(counted.values()), notes
 
 
 def couch_match(collection: Collection, series: Series, frame: str) -> tuple[Header | None, list[str]]:
@@ -72,7 +86,7 @@ def couch_match(collection: Collection, series: Series, frame: str) -> tuple[Hea
     found = listing_it or [h for h in found if not listed_by(h, series.frame)]
     if len(found) < 2:
         return (found[0] if found else None), []
-    online = [header for header in found if _is_online(header)]
+    online = [header for header in found if is_online(header)]
     chosen = online[-1] if online else found[0]
     why = "the last online match" if online else "the earliest, since a later one is an offline review"
     return chosen, [f"{series.name} has {len(found)} REGs. {chosen.name} was taken as the couch match: {why}."]
@@ -104,21 +118,27 @@ def _listing(collection: Collection, image: DailyImage) -> tuple[list[str], Head
 def _of_another_course(collection: Collection, ct: Series, image: DailyImage, next_day: datetime.date) -> str:
     if (next_day - image.day).days > LONGEST_BREAK_DAYS:
         return f"is more than {LONGEST_BREAK_DAYS} days older than the next CBCT"
-    if image.series.frame == ct.frame or (image.match and _is_online(image.match)):
-        return ""
-    if any(
-        _is_online(h) and image.series.uids & {*listed_by(h, image.series.frame)} for h in collection.of_kind("REG")
+    # A replanning CT can share the first one's frame. The phases of one 4DCT do too, but also its day.
+    listed = listed_by(image.match, ct.frame) if image.match and is_online(image.match) else []
+    if not ct.uids.intersection(listed) and any(
+        s.uids.intersection(listed) and s.day != ct.day for s in collection.cts()
     ):
+        return "was matched online to another CT"
+    if image.series.frame == ct.frame or (image.match and is_online(image.match)):
+        return ""
+    if any(is_online(h) and image.series.uids & {*listed_by(h, image.series.frame)} for h in collection.of_kind("REG")):
         return "was matched online to another CT"
     return "is older than the planning CT" if image.day < (ct.day or image.day) else ""
 
 
 def _check_none_is_missing(collection: Collection, frame: str, start: datetime.date, waivers: Waivers) -> list[str]:
-    notes = []
+    notes, planning_frames = [], _planning_frames(collection)
     for registration in collection.of_kind("REG"):
-        day, online, waiver = day_of(registration.when), _is_online(registration), f"incomplete:{registration.uid}"
+        day, online, waiver = day_of(registration.when), is_online(registration), f"incomplete:{registration.uid}"
         # One from before the course is a fusion with a diagnostic CT.
         if frame not in frames_of(registration) or ((day or start) < start and not online):
+            continue
+        if frames_of(registration) <= planning_frames and not online:  # a fusion with a replanning CT
             continue
         for entry in (entry for entry in registration.detail["items"] if entry["frame"] != frame):
             if entry["of_ct"] and not any(uid in collection.by_uid for uid in entry["images"]):
@@ -135,5 +155,9 @@ def _check_none_is_missing(collection: Collection, frame: str, start: datetime.d
     return notes
 
 
-def _is_online(registration: Header) -> bool:
-    return "ONLINE" in registration.label.upper()
+def _planning_frames(collection: Collection) -> set[str]:
+    used = {uid for plan in collection.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
+    frames = {header.frame for header in collection.structure_sets() if header.uid in used}
+    frames |= {doses[0].frame for doses in doses_by_plan(collection).values()}
+    # Without its CT, such a frame could as well be that of a CBCT that is missing.
+    return frames & collection.ct_frames()

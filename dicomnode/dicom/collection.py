@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from dicomnode.dicom.header import Header, same_content
+from dicomnode.dicom.header import Header, read_header, same_content
 from dicomnode.dicom.series import Series
 from dicomnode.errors import Refusal
 
@@ -39,7 +40,7 @@ class Collection:
         self.by_uid: dict[str, Header] = {}
         self.conflicts: set[str] = set()
         damaged = []
-        for header in headers:
+        for header in map(_with_detail, headers):
             earlier = self.by_uid.get(header.uid)
             if header.damage:
                 damaged.append(header)
@@ -60,6 +61,10 @@ class Collection:
     def cts(self) -> list[Series]:
         """Planning and diagnostic CTs from other systems."""
         return [s for s in self.series.values() if not s.is_cbct and not s.first.ours]
+
+    def ct_frames(self) -> set[str]:
+        """The frames of reference that hold a scan other than a CBCT."""
+        return {s.frame for s in self.series.values() if not s.is_cbct}
 
     def cbcts(self) -> list[Series]:
         found = [s for s in self.series.values() if s.is_cbct and not s.first.ours]
@@ -132,6 +137,18 @@ class Collection:
                 "Give only the right one; on the node both are kept, and release takes the later.",
                 waiver,
             )
+
+
+def _with_detail(header: Header) -> Header:
+    """A catalog can hold a header from a version that did not read its class (ion treatment records)."""
+    if header.detail or header.damage or not header.kind:
+        return header
+    again = read_header(Path(header.path).read_bytes(), Path(header.path)) or header
+    return replace(again, calling_ae=header.calling_ae, called_ae=header.called_ae)
+
+
+def is_online(registration: Header) -> bool:
+    return "ONLINE" in registration.label.upper()
 
 
 def frames_of(registration: Header) -> set[str]:

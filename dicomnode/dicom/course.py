@@ -1,14 +1,18 @@
-"""A treatment course: a planning set, its CBCTs and its treatment records."""
+"""A treatment course: one plan's planning set, its CBCTs with their doses, and its treatment records."""
 
 from __future__ import annotations
 
 import datetime
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from dicomnode.dicom.cbcts import DailyImage, cbcts_of, daily_images
-from dicomnode.dicom.collection import Collection, Waivers, check_same_patient
+from dicomnode.dicom.cbcts import LONGEST_BREAK_DAYS, DailyImage, daily_images, with_doses
+from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, listing
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.planning import PlanDose, doses_by_plan, plan_dose, structure_set_of
+from dicomnode.dicom.planning import TOTALS, PlanDose, check_one_fraction_group, plan_dose, structure_set_of
+from dicomnode.dicom.radiation import radiation_of, why_no_static_cloud
+from dicomnode.dicom.records import OtherPlans, completed_fractions, numbered, treatments, without_other_plans
+from dicomnode.dicom.replans import Claim, Plan, cbcts_of, check_decided, claims_on_cbcts, plans_in
 from dicomnode.dicom.series import Series, day_of
 from dicomnode.errors import Refusal, Waiting
 
@@ -21,82 +25,132 @@ class Course:
     images: tuple[DailyImage, ...]  # by day
     records: tuple[Header, ...]
     notes: tuple[str, ...]
+    radiation: frozenset[str] = frozenset()  # empty if nothing says
+    others: OtherPlans = field(default_factory=OtherPlans)
 
     @property
     def inputs(self) -> list[Header]:
         plan = [self.dose.plan] if self.dose.plan else []
         daily = [header for image in self.images for header in image.inputs]
-        return [*self.ct.images, self.structure_set, *plan, *self.dose.parts, *daily, *self.records]
+        recalculated = {h.uid: h for image in self.images if image.dose for h in image.dose.inputs if h not in plan}
+        planning = [*self.ct.images, self.structure_set, *plan, *self.dose.parts]
+        return [*planning, *daily, *recalculated.values(), *self.records, *self.others.records]
+
+    @property
+    def static_cloud_holds(self) -> bool:
+        """If it does not, every image has a recalculated dose."""
+        return not why_no_static_cloud(self.radiation, self.dose)
 
 
 def link_course(collection: Collection, anchor: str, waivers: Waivers) -> Course:
     """The course of the plan that `doses_by_plan` files under `anchor`."""
-    groups = doses_by_plan(collection)
-    frame = groups[anchor][0].frame
-    cbcts = cbcts_of(collection, groups[anchor][0])
+    plans = plans_in(collection)
+    plan, claims = next(plan for plan in plans if plan.anchor == anchor), claims_on_cbcts(collection, plans)
+    others = [other for other in plans if other is not plan and other.patient_id == plan.patient_id]
+    cbcts = cbcts_of(plan, claims)
     if not cbcts:
         raise Waiting(
             "No CBCT links to this plan. Send the CBCTs with their REGs. "
             "If they are here as plain CTs, name their model in --cbct-source or cbct_sources."
         )
-    rivals = {key: doses[0] for key, doses in groups.items() if doses[0].frame == frame}
-    if len(rivals) > 1:
-        named = ", ".join(f"{dose.uid} of {collection.by_uid.get(key, dose).name}" for key, dose in rivals.items())
-        raise Refusal(
-            f"{len(rivals)} plans have a dose on this CT, and the CBCTs do not say which was treated: "
-            f"{named}. Leave out the doses of the plans that were not."
-        )
-    dose = plan_dose(collection, groups[anchor])
-    _check_static_cloud_holds(dose)
+    check_decided([claim for claim in claims if plan in claim.plans])
+    dose = plan_dose(collection, plan.doses)
+    check_one_fraction_group(dose)
     structure_set, notes = structure_set_of(collection, dose, exactly=True)
     ct = collection.series_of(structure_set)
-    if ct is None or ct.frame != frame:
+    if ct is None or ct.frame != plan.frame:
         raise Refusal(f"The CT that {structure_set.name} is drawn on is missing. Send it.")
     check_same_patient([ct.first, *(series.first for series in cbcts)])
     notes += collection.check_whole(ct, structure_set.detail["images"], structure_set, waivers)
 
     images, on_images = daily_images(collection, cbcts, ct, waivers)
-    treated = [h for h in collection.of_kind("RTRECORD") if h.detail["beams"] and h.patient_id == ct.first.patient_id]
-    records = [header for header in treated if anchor in header.plans]
-    notes += on_images
-    elsewhere = {day_of(h.when) for h in treated if h.plans and dose.first.plans} - {day_of(h.when) for h in records}
-    if days := ", ".join(str(image.day) for image in images if image.day in elsewhere):
-        fact = f"The treatment records of {days} name another plan than this dose's."
-        notes += waivers.require(f"plan:{days}", fact, "Send that plan's dose instead, or take this one for it")
-    course = Course(ct, structure_set, dose, tuple(images), tuple(records), ())
+    images, on_doses = with_doses(collection, images, cbcts, dose, {other.anchor for other in others}, waivers)
+    records, of_others, on_records = _records(collection, plan, images, waivers)
+    notes += on_images + on_doses + on_records + _on_other_doses(plan, dose, others, claims, waivers)
+    copies = [image.dose.plan for image in images if image.dose and image.dose.plan]
+    radiation = radiation_of(dose, copies, records)
+    beside = _beside(records, of_others, others, claims)
+    course = Course(ct, structure_set, dose, tuple(images), tuple(records), (), radiation, beside)
+    _check_every_day_has_a_dose(course)
     notes += check_same_patient(course.inputs)
     collection.check_undisputed(course.inputs, waivers)
     return replace(course, notes=tuple(dict.fromkeys(notes)))
 
 
 def recorded_fractions(course: Course) -> dict[int, datetime.date]:
-    """The day of each fraction that has a treatment record."""
-    days: dict[int, datetime.date] = {}
-    begun, finished = set(), set()
-    for record in course.records:
-        for beam in record.detail["beams"]:
-            day = day_of(record.when)
-            if day is None or beam["fraction"] < 1:
-                raise Refusal(f"{record.name} has no date or fraction number. Give --delivered.")
-            days.setdefault(beam["fraction"], day)
-            begun.add((beam["fraction"], beam["beam"]))
-            if beam["finished"]:
-                finished.add((beam["fraction"], beam["beam"]))
-    if course.dose.plan:
-        begun |= {(fraction, beam) for fraction in days for beam in course.dose.plan.detail["beams"]}
-    if begun - finished:
-        fraction, beam = min(begun - finished)
-        raise Refusal(
-            f"The treatment records do not show beam {beam} of fraction {fraction} as completed, and only whole "
-            "fractions can be counted. Send the remaining records, or give --delivered."
+    """The day of each fraction that has a treatment record, numbered within this plan."""
+    days = completed_fractions(course.records, course.dose.plan)
+    return without_other_plans(days, course.others, course.images[0].day)
+
+
+def _records(
+    collection: Collection, plan: Plan, images: Sequence[DailyImage], waivers: Waivers
+) -> tuple[list[Header], list[Header], list[str]]:
+    """This plan's, those of other plans, and notes."""
+    treated = treatments(collection, plan.patient_id)
+    own = [header for header in treated if plan.anchor in header.plans]
+    foreign = [header for header in treated if header.plans and plan.doses[0].plans and header not in own]
+    elsewhere = ({day_of(h.when) for h in foreign} - {day_of(h.when) for h in own}) & {image.day for image in images}
+    if not elsewhere:
+        return own, foreign, []
+    days = ", ".join(sorted(map(str, elsewhere)))
+    fact = f"The treatment records of {days} name another plan than this dose's."
+    notes = waivers.require(f"plan:{days}", fact, "Send that plan's dose, or take this one for it")
+    taken_for_it = {uid for header in foreign if day_of(header.when) in elsewhere for uid in header.plans}
+    return own, [header for header in foreign if not taken_for_it.intersection(header.plans)], notes
+
+
+def _beside(
+    records: Sequence[Header], of_others: Sequence[Header], others: Sequence[Plan], claims: Sequence[Claim]
+) -> OtherPlans:
+    """Only what bears on this plan's count, so that a later plan's fractions make no new result of this one."""
+    own = numbered(records)
+    if len({number for _, number in own}) == max((number for _, number in own), default=0):
+        return OtherPlans()
+    start, end = own[0][0], own[-1][0]
+
+    def near(day: datetime.date | None) -> bool:
+        return day is not None and start - datetime.timedelta(LONGEST_BREAK_DAYS) <= day <= end
+
+    imaged = [series.day for other in others for series in cbcts_of(other, claims) if series.day and near(series.day)]
+    unseen = [o for o in others if not cbcts_of(o, claims) and not any(o.anchor in h.plans for h in of_others)]
+    undated = any(not (other.ct and other.ct.day and other.ct.day > start) for other in unseen)
+    return OtherPlans(tuple(h for h in of_others if near(day_of(h.when))), tuple(imaged), undated)
+
+
+def _on_other_doses(
+    plan: Plan, dose: PlanDose, others: Sequence[Plan], claims: Sequence[Claim], waivers: Waivers
+) -> list[str]:
+    """Notes on every dose on a planning CT that is not in this course."""
+    notes = []
+    # In the planning frame, only a structure set on the CBCT tells a recalculated dose from a planned one.
+    shares_frame = any(series.frame == plan.frame for series in cbcts_of(plan, claims))
+    for other in others:
+        imaged = cbcts_of(other, claims)
+        if not imaged and other.ct is None:
+            fact = f"{other.name} leads to no image that is here. If it was recalculated on a CBCT, it went unused."
+            remedies = "Send its plan, structure set and images, or go on without it"
+            doubtful = shares_frame and other.frame == plan.frame
+            notes += waivers.require(f"recalculated:{other.anchor}", fact, remedies) if doubtful else [fact]
+        course = f"with a course of its own from {imaged[0].day}" if imaged else "which has no CBCT"
+        notes.append(
+            f"The patient has another plan, {other.name}, {course}. Its dose is not in this one, and a projection "
+            "assumes that this plan goes on to its last fraction."
         )
-    return days
+    summation = dose.first.detail["summation"]
+    unused = [h for h in plan.doses if h.detail["summation"] != summation] if summation in TOTALS else []
+    if unused and shares_frame:
+        notes.append(
+            f"{listing(unused)} went unused beside the plan's total dose. If recalculated on a CBCT in the planning "
+            "frame, a dose must reference a structure set on that CBCT, itself or through its plan."
+        )
+    return notes
 
 
-def _check_static_cloud_holds(dose: PlanDose) -> None:
-    radiation = set(dose.plan.detail["radiation"] if dose.plan else ()) - {"PHOTON"}
-    if radiation or dose.first.detail["type"] == "EFFECTIVE":
-        what = f"The plan uses {' and '.join(sorted(radiation))}" if radiation else "The dose is biologically weighted"
-        raise Refusal(f"{what}. Moving anatomy through a fixed dose holds only for physical photon dose.")
-    if dose.first.detail["summation"] == "MULTI_PLAN" or (dose.plan and len(dose.plan.detail["fractions"]) > 1):
-        raise Refusal("The dose is of several plans or fraction groups, which have no one fraction. Send one plan's.")
+def _check_every_day_has_a_dose(course: Course) -> None:
+    why = why_no_static_cloud(course.radiation, course.dose)
+    if why and (lacking := [str(image.day) for image in course.images if image.dose is None]):
+        raise Refusal(
+            f"{why}. Moving anatomy through a fixed dose holds only for physical photon dose, and the CBCTs of "
+            f"{', '.join(lacking)} have no recalculated dose. Send a dose computed on each, or leave them out."
+        )

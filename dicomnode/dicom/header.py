@@ -28,6 +28,7 @@ KINDS: dict[str, str] = PRIVATE_CLASSES | {
     uid.RTIonPlanStorage: "RTPLAN",
     uid.RTDoseStorage: "RTDOSE",
     uid.RTBeamsTreatmentRecordStorage: "RTRECORD",
+    uid.RTIonBeamsTreatmentRecordStorage: "RTRECORD",
 }
 # What an export or a retrieval stamps on an object anew.
 BOOKKEEPING = (
@@ -309,7 +310,10 @@ def _record(dataset: Dataset) -> dict[str, Any]:
             "beam": int(text(beam, "ReferencedBeamNumber") or 0),
             "finished": text(beam, "TreatmentTerminationStatus") == "NORMAL",
         }
-        for beam in items(dataset, "TreatmentSessionBeamSequence")
+        for beam in (
+            *items(dataset, "TreatmentSessionBeamSequence"),
+            *items(dataset, "TreatmentSessionIonBeamSequence"),
+        )
         if text(beam, "TreatmentDeliveryType") in ("", "TREATMENT", "CONTINUATION")
     ]
     plans = referenced(dataset, "ReferencedRTPlanSequence")

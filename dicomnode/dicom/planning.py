@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dicomnode.dicom.collection import Collection, check_same_patient, listing
+from dicomnode.dicom.collection import Collection, check_same_patient, frames_of, is_online, listing
 from dicomnode.dicom.header import Header, same_content
 from dicomnode.errors import Refusal
 
@@ -24,25 +24,65 @@ class PlanDose:
 
 
 def doses_by_plan(collection: Collection, ours: bool = False) -> dict[str, list[Header]]:
-    """Dose grids under the UID of their plan, or their own where they name none."""
+    """Planned dose grids under the UID of their plan, or their own where they name none.
+
+    With `ours`, any dose that a DVH can be asked of: also ours and, where there is no other, recalculated ones.
+    """
     groups: dict[str, list[Header]] = defaultdict(list)
-    # A dose in a frame that only CBCTs have was recalculated on that day's anatomy.
-    daily = {series.frame for series in collection.cbcts()} - {series.frame for series in collection.cts()}
-    planned = {h.frame for h in collection.structure_sets() if not collection.all_series_of(h)}
-    for dose in collection.of_kind("RTDOSE"):
-        if dose.detail["grid"] and (ours or not dose.ours) and dose.frame not in daily - planned:
-            groups[dose.plans[0] if len(dose.plans) == 1 else dose.uid].append(dose)
+    grids, recalculated = _grids(collection, ours), recalculated_doses(collection)
+    for dose in [dose for dose in grids if dose not in recalculated] or (grids if ours else []):
+        groups[dose.plans[0] if len(dose.plans) == 1 else dose.uid].append(dose)
     return groups
+
+
+def recalculated_doses(collection: Collection) -> list[Header]:
+    """Those computed on another image than a planning CT, whether or not that image is here."""
+    grids, ct_frames = _grids(collection, ours=False), collection.ct_frames()
+    # A structure set whose CT is still to come makes a planning frame of one that holds only CBCTs so far.
+    awaited = {h.frame for h in collection.structure_sets() if h.detail["series"] and not collection.all_series_of(h)}
+    daily = {series.frame for series in collection.cbcts()} - awaited
+    for registration in collection.of_kind("REG"):
+        if is_online(registration) and frames_of(registration) & ct_frames:
+            daily |= frames_of(registration)
+    planned = {uid for dose in grids if dose.frame in ct_frames for uid in dose.plans}
+
+    def is_recalculated(dose: Header) -> bool:
+        sets = referenced_sets(collection, dose)
+        if any(h.frame != dose.frame or any(s.is_cbct for s in collection.all_series_of(h)) for h in sets):
+            return True
+        return dose.frame not in ct_frames and (dose.frame in daily or bool(planned.intersection(dose.plans)))
+
+    return list(filter(is_recalculated, grids))
+
+
+def referenced_sets(collection: Collection, dose: Header) -> list[Header]:
+    """The structure sets that are here of those that a dose's plan, or the dose itself, references."""
+    plans = [collection.by_uid[uid] for uid in dose.plans if uid in collection.by_uid]
+    wanted = [uid for header in (*plans, dose) for uid in header.structure_sets]
+    return [found for uid in wanted if (found := collection.by_uid.get(uid)) and found.kind == "RTSTRUCT"]
+
+
+def all_the_same(doses: Sequence[Header]) -> bool:
+    """A planning system may give the same dose a new UID at each export."""
+    return all(same_content(doses[0], other, ("SOPInstanceUID", "SeriesInstanceUID")) for other in doses[1:])
+
+
+def check_one_fraction_group(dose: PlanDose) -> None:
+    if dose.first.detail["summation"] == "MULTI_PLAN" or (dose.plan and len(dose.plan.detail["fractions"]) > 1):
+        raise Refusal("The dose is of several plans or fraction groups, which have no one fraction. Send one plan's.")
 
 
 def plan_dose(collection: Collection, doses: Sequence[Header]) -> PlanDose:
     """The total among one plan's doses. Beam doses are summed only without one, and each exactly once."""
     plan = next((header for header in collection.of_kind("RTPLAN") if header.uid in doses[0].plans), None)
     check_same_patient([*doses, *([plan] if plan else [])])
+    if len({dose.frame for dose in doses}) > 1:
+        raise Refusal(
+            f"One plan has doses in several frames of reference: {listing(doses)}. Send the plan, or only one."
+        )
     for summation in TOTALS:
         totals = [dose for dose in doses if dose.detail["summation"] == summation]
-        # A planning system may give the same dose a new UID at each export.
-        if not all(same_content(totals[0], other, ("SOPInstanceUID", "SeriesInstanceUID")) for other in totals[1:]):
+        if not all_the_same(totals):
             raise Refusal(f"One plan has several total doses: {listing(totals)}. Leave out all but one.")
         if totals:
             return PlanDose((totals[0],), plan)
@@ -80,3 +120,10 @@ def structure_set_of(collection: Collection, dose: PlanDose, exactly: bool) -> t
     if found[0].kind != "RTSTRUCT" or found[0].frame != dose.first.frame:
         raise Refusal(f"{found[0].name} and {dose.first.name} are in different frames of reference.")
     return found[0], notes + check_same_patient([dose.first, found[0]])
+
+
+def _grids(collection: Collection, ours: bool) -> list[Header]:
+    # A system that exports our dose again may put its own name on it. Our plans have no beams to compute one from.
+    our_plans = {plan.uid for plan in collection.of_kind("RTPLAN") if plan.ours}
+    grids = [dose for dose in collection.of_kind("RTDOSE") if dose.detail["grid"]]
+    return [dose for dose in grids if ours or not (dose.ours or our_plans.intersection(dose.plans))]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from dicomnode.dicom.cbcts import cbcts_of
 from dicomnode.dicom.collection import Collection, check_same_patient, listing
 from dicomnode.dicom.course import Course, link_course, recorded_fractions
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.planning import doses_by_plan
+from dicomnode.dicom.planning import recalculated_doses
+from dicomnode.dicom.recalculated import doses_by_scan, is_of_plan
+from dicomnode.dicom.records import numbered
+from dicomnode.dicom.replans import Plan, cbcts_of, check_decided, claims_on_cbcts, plans_in
 from dicomnode.dicom.series import Series
 from dicomnode.dose.schedule import Schedule, count_fractions
 from dicomnode.errors import NotApplicable, Refusal
@@ -59,18 +61,26 @@ def candidates(collection: Collection) -> list[Candidate]:
         if _is_orphan(collection, header):
             found.append(Candidate("synthesize", header.uid, header.name, header, _no_ct(header)))
     unclaimed = {series.uid: series for series in collection.cbcts()}
-    for anchor, doses in doses_by_plan(collection).items():
-        cbcts = cbcts_of(collection, doses[0])
-        subject = collection.by_uid.get(anchor, doses[0]).name
-        found.append(Candidate("accumulate", anchor, subject, cbcts[-1].first if cbcts else doses[0]))
+    plans = plans_in(collection)
+    claims = claims_on_cbcts(collection, plans)
+    for plan in plans:
+        cbcts = cbcts_of(plan, claims)
+        found.append(Candidate("accumulate", plan.anchor, plan.head.name, cbcts[-1].first if cbcts else plan.doses[0]))
         for series in cbcts:
             unclaimed.pop(series.uid, None)
     for series in unclaimed.values():
         reason = (
             f"{series.name} links to no planned dose of its own patient ID: it is another patient's, or the planning "
-            "set is missing, or there are several and no REG says which. Send what is missing, or leave the CBCT out."
+            "set is missing. Send what is missing, or leave the CBCT out."
         )
         found.append(Candidate("accumulate", series.uid, series.name, series.first, reason))
+    for dose in doses_by_scan(collection).get("", []):
+        if not any(is_of_plan(collection, dose, plan.doses[0]) for plan in plans):
+            reason = (
+                f"{listing([dose])} was not computed on its plan's CT, and links to no CBCT and no planned dose. "
+                "Send those, or leave it out."
+            )
+            found.append(Candidate("accumulate", dose.uid, dose.name, dose, reason))
     return found
 
 
@@ -80,10 +90,18 @@ def link(collection: Collection, pipeline: Pipeline, anchor: str, settings: Sett
     return link_accumulation(collection, anchor, settings)
 
 
-def only_case(collection: Collection, pipeline: Pipeline, settings: Settings) -> Case:
-    """For a command, whose input must be one case with nothing left over."""
+def only_case(collection: Collection, pipeline: Pipeline, settings: Settings, plan: str | None = None) -> Case:
+    """For a command, whose input must be one case with nothing left over.
+
+    `plan` picks one of several courses, by the label or UID of its RTPLAN or the UID of its dose.
+    """
     found = [candidate for candidate in candidates(collection) if candidate.pipeline == pipeline]
     runnable = [candidate for candidate in found if not candidate.orphaned]
+    if not runnable and pipeline == "accumulate" and (doses := recalculated_doses(collection)):
+        raise Refusal(
+            f"The input has no planned dose: {listing(doses)} is on a CBCT, or in another frame of reference than its "
+            "plan's structure set. Give the RTDOSE of the planning CT, with that CT, its RTSTRUCT and its RTPLAN."
+        )
     if not runnable:
         raise Refusal(
             "The input has no CT to synthesise from. A CBCT, an enhanced CT or a phase of ours will not do."
@@ -93,9 +111,10 @@ def only_case(collection: Collection, pipeline: Pipeline, settings: Settings) ->
     for candidate in found:
         if candidate.orphaned:
             raise Refusal(candidate.orphaned)
+    if pipeline == "accumulate":
+        return link_accumulation(collection, _only_plan(collection, plan).anchor, settings)
     if len(runnable) > 1:
-        what = "CT series" if pipeline == "synthesize" else "plans with a dose"
-        raise Refusal(f"The input has {len(found)} {what}: {', '.join(c.subject for c in found)}. Give only one.")
+        raise Refusal(f"The input has {len(found)} CT series: {', '.join(c.subject for c in found)}. Give only one.")
     return runnable[0].link(collection, settings)
 
 
@@ -132,6 +151,12 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
         if settings.delivered is None:
             raise
         recorded = {}
+    if recorded and max(recorded) != (highest := max(number for _, number in numbered(course.records))):
+        note = (
+            f"The treatment records go up to fraction {highest}, but {highest - max(recorded)} of those were "
+            f"another plan's. This plan's are counted from 1 to {max(recorded)}."
+        )
+        course = replace(course, notes=(note, *course.notes))
     days = [image.day for image in course.images]
     schedule = count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly)
     if recorded and schedule.delivered != max(recorded):
@@ -144,6 +169,30 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
     else:
         return AccumulationCase(course, schedule)
     return AccumulationCase(replace(course, notes=(note, *course.notes)), schedule)
+
+
+def _only_plan(collection: Collection, wanted: str | None) -> Plan:
+    plans = plans_in(collection)
+    names = ", ".join(plan.name for plan in plans)
+    if wanted is not None:
+        found = [p for p in plans if wanted in (p.head.label, p.anchor, *(dose.uid for dose in p.doses))]
+        if len(found) != 1:
+            raise Refusal(
+                f"--plan '{wanted}' names {len(found) or 'none'} of the plans with a dose: {names}. "
+                "Give the label of one, or the UID of its RTPLAN or its dose."
+            )
+        return found[0]
+    if len(plans) == 1:
+        return plans[0]
+    claims = claims_on_cbcts(collection, plans)
+    check_decided(claims)  # choosing a plan would not help
+    # A whole planning set without a CBCT is a plan still to be treated, and not something left over.
+    found = [plan for plan in plans if cbcts_of(plan, claims) or plan.ct is None]
+    if len(found) != 1 or len({plan.patient_id for plan in plans}) > 1:
+        raise Refusal(
+            f"The input has {len(plans)} plans with a dose: {names}. Each has its own course: choose one with --plan."
+        )
+    return found[0]
 
 
 def _is_orphan(collection: Collection, structure_set: Header) -> bool:

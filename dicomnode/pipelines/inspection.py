@@ -5,6 +5,8 @@ from typing import Any
 from dicomnode.dicom.collection import Collection, frames_of
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.inputs import Inputs
+from dicomnode.dicom.planning import recalculated_doses
+from dicomnode.dicom.recalculated import scans_of
 from dicomnode.dicom.series import Series
 from dicomnode.errors import Refusal
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
@@ -48,6 +50,9 @@ def _object(collection: Collection, header: Header) -> dict[str, Any]:
     elif header.kind == "RTDOSE":
         about = f"{detail['summation']} dose in {detail['units']}, of {named(header.plans, 'RTPLAN')}"
         about += "" if detail["grid"] else "; no dose grid"
+        if header in recalculated_doses(collection):
+            scans = " or ".join(series.name for series in scans_of(collection, header))
+            about += f"; recalculated on {scans or 'no CBCT that is here'}"
     elif header.kind == "REG":
         joined = [series.name for series in collection.series.values() if series.frame in frames_of(header)]
         about = f"rigid, of {' and '.join(joined) or 'no series that is here'}"
@@ -68,5 +73,7 @@ def _case(collection: Collection, candidate: Candidate, settings: Settings) -> d
         if isinstance(case, AccumulationCase):
             schedule = case.schedule
             delivered = schedule.delivered or "an unknown number"
-            reason = f"{len(case.course.images)} CBCTs; {delivered} of {schedule.planned} fractions delivered."
+            doses = sum(image.dose is not None for image in case.course.images)
+            reason = f"{len(case.course.images)} CBCTs" + (f", {doses} with a recalculated dose" if doses else "")
+            reason += f"; {delivered} of {schedule.planned} fractions delivered."
     return {"pipeline": candidate.pipeline, "subject": candidate.subject, "state": state, "reason": reason}
