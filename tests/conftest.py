@@ -59,3 +59,13 @@ def node(tmp_path):
 def course(tmp_path):
     """A small planning set, to which a test adds CBCTs."""
     return builders.Course(tmp_path / "input")
+
+
+@pytest.fixture
+def accumulate(cli, course, tmp_path):
+    def run(*options, out="out"):
+        outcome = cli("accumulate", course.folder, "--out", tmp_path / out, *options)
+        assert outcome.status == 0, outcome.error
+        return json.loads((tmp_path / out / "summary.json").read_text())
+
+    return run

@@ -3,7 +3,7 @@
 import numpy as np
 import pydicom
 import SimpleITK as sitk
-from scipy import ndimage
+from scipy import ndimage, stats
 from skimage.draw import polygon2mask
 
 CBCT_RADIUS_MM, CBCT_HALF_LENGTH_MM = 125.0, 75.0
@@ -21,6 +21,12 @@ def table(path):
 
 def mean_distance(first, second):
     return float(np.linalg.norm(first - second, axis=1).mean())
+
+
+def in_ellipsoids(found, true, level):
+    """The share of true points in the ellipsoids of the rows of a points.csv."""
+    error, covariance = found[:, :3] - true, found[:, [3, 4, 5, 4, 6, 7, 5, 7, 8]].reshape(-1, 3, 3)
+    return float((np.einsum("ni,nij,nj->n", error, np.linalg.inv(covariance), error) < stats.chi2.ppf(level, 3)).mean())
 
 
 def ct_image(folder):

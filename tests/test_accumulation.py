@@ -1,23 +1,11 @@
 """The limb lies in a dose that rises by 0.5 Gy a millimetre, so every expected value is arithmetic."""
 
-import json
-
 import numpy as np
 import pytest
 
 from tests import builders
 from tests.builders import edit, limb, prism, slope, square
 from tests.scoring import dose_points, gray, objects_in
-
-
-@pytest.fixture
-def accumulate(cli, course, tmp_path):
-    def run(*options, out="out"):
-        outcome = cli("accumulate", course.folder, "--out", tmp_path / out, *options)
-        assert outcome.status == 0, outcome.error
-        return json.loads((tmp_path / out / "summary.json").read_text())
-
-    return run
 
 
 def mean(summary, name="Cube"):
@@ -72,6 +60,7 @@ def test_weekly_imaging_gives_a_projection_that_says_so_with_a_wider_interval(ac
     assert summary["fractions"]["delivered"] is mean(summary)["delivered"] is None
     assert mean(summary)["projected"] == pytest.approx((3 * 62 + 27 * 60) / 30, abs=0.1)
     assert mean(summary)["high"] - mean(summary)["low"] > 2
+    assert summary["structures"]["Cube"]["history"] == []
     assert objects_in(tmp_path / "out", "RTDOSE")[0].SeriesDescription == "PROJECTED 30 fx"
     assert "not the dose so far" in (tmp_path / "out/report.html").read_text()
 

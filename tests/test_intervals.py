@@ -5,39 +5,80 @@ import pytest
 import torch
 
 from dicomnode.dose.accumulation import Accumulation
+from dicomnode.dose.course import follow_course, voxel_bounds
+from dicomnode.dose.dvh import Region
 from dicomnode.dose.schedule import Schedule
+from dicomnode.dose.variation import Variation
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.structure import Plane, Structure
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.mesh import Mesh
 from dicomnode.registration.posterior import Posterior
+from tests.builders import square
 
 GRID = Grid.regular(-40, 10, 9, "a")
+SPOT = Structure("Spot", "a", (Plane(0.0, (square(1),)),), np.array([-2.0, 0.0, 2.0]))
+DAY_MM = np.hypot(1.2, 1.6)  # the documented prior
 
 
-def posterior(shift_mm, deviation_mm, imaged, generator):
-    mesh = Mesh(GRID, torch.device("cpu"))
-    mode = torch.tensor([shift_mm, 0.0, 0.0]).expand(mesh.count, 3)
-    samples = mode + deviation_mm * torch.randn(400, 1, 3, generator=generator)
-    weight = Volume(torch.full(GRID.shape, imaged), GRID)
-    return Posterior(mesh, mode, samples, weight, RigidTransform.identity("a", "b"), 1.0)
+def course(shifts_mm, deviation_mm=0.0, imaged=1.0, shared=0.0, every=1, planned=None):
+    """A CBCT with each of those shifts at the middle of `every` fractions."""
+    generator, mesh, posteriors = torch.Generator().manual_seed(0), Mesh(GRID, torch.device("cpu")), []
+    for shift in shifts_mm:
+        mode = torch.tensor([float(shift), 0.0, 0.0]).expand(mesh.count, 3)
+        samples = mode + deviation_mm * torch.randn(1000, 1, 3, generator=generator)
+        weight = Volume(torch.full(GRID.shape, imaged), GRID)
+        posteriors.append(Posterior(mesh, mode, samples, weight, RigidTransform.identity("a", "b")))
+    total = every * len(shifts_mm)
+    schedule = Schedule(planned or total, total, (every,) * len(shifts_mm), "", tuple(range(every // 2, total, every)))
+    plan, body = Volume(60 + 0.5 * GRID.points()[..., 0], GRID), Volume(torch.ones(GRID.shape), GRID)
+    accumulation = Accumulation(plan, body, schedule, posteriors, [each.field(GRID) for each in posteriors])
+    variation = Variation(accumulation, shared, generator)
+    return accumulation, variation, follow_course(accumulation, variation, [Region.of(SPOT, plan)], [3.0], generator)
+
+
+def deviation_mm(followed, stage="counted"):
+    found = followed.outcomes[0].bands[stage].metric("Dmean")
+    return (found["high"] - found["low"]) / (2 * 1.96) / 0.5
 
 
 @pytest.mark.parametrize(
-    ("counts", "deviation_mm", "imaged", "expected_mm"),
+    ("count", "imaged", "shared", "expected_mm"),
     [
-        ((1,), 1.0, 1.0, 1.0),
-        ((1,) * 10, 1.0, 1.0, 1 / np.sqrt(10)),
-        ((1,) * 10, 1.0, 0.0, 3.0),  # what no CBCT shows does not average out
-        ((5, 5, 5, 5), 0.0, 1.0, 2 * np.sqrt(4 / 5) / 2),  # the days between the CBCTs
+        (1, 1.0, 0.4, 1.0),
+        (10, 1.0, 0.0, 1 / np.sqrt(10)),
+        (10, 1.0, 0.4, np.sqrt(0.4 + 0.6 / 10)),  # what all registrations share does not average out
+        (10, 0.0, 0.0, 3.0),  # nor does what no CBCT shows
     ],
 )
-def test_the_samples_have_the_mean_and_the_spread_of_the_model(counts, deviation_mm, imaged, expected_mm):
-    generator, total = torch.Generator().manual_seed(0), sum(counts)
-    posteriors = [posterior(float(day), deviation_mm, imaged, generator) for day in range(len(counts))]
-    plan, body = Volume(60 + 0.5 * GRID.points()[..., 0], GRID), Volume(torch.ones(GRID.shape), GRID)
-    fields = [each.field(GRID) for each in posteriors]
-    accumulation = Accumulation(plan, body, Schedule(total, total, counts, ""), posteriors, fields)
-    drawn = np.array([float(dose.values[4, 4, 4]) for dose in accumulation.samples(generator)])
-    assert drawn.std() == pytest.approx(0.5 * expected_mm, rel=0.1)
-    assert drawn.mean() == pytest.approx(60 + 0.5 * imaged * (len(counts) - 1) / 2, abs=0.1 * expected_mm)
+def test_intervals_and_voxel_bounds_have_the_spread_of_the_model(count, imaged, shared, expected_mm):
+    accumulation, variation, followed = course(range(count), 1.0, imaged, shared)
+    assert deviation_mm(followed) == pytest.approx(expected_mm, rel=0.1)
+    low, high = (float(bound.values[4, 4, 4]) for bound in voxel_bounds(accumulation, variation, followed.dose))
+    assert (high - low) / 1.96 == pytest.approx(expected_mm, rel=0.1)
+    assert (high + low) / 2 == pytest.approx(60 + 0.5 * imaged * (count - 1) / 2, abs=0.1 * expected_mm)
+
+
+def test_the_days_around_one_cbct_have_the_prior_variation_and_its_own():
+    # Two unimaged days less twice the imaged one, each with one fraction's drift, over three fractions.
+    assert deviation_mm(course([0], every=3)[2]) == pytest.approx(DAY_MM * np.sqrt(2 + 4 + 0.2) / 3, rel=0.1)
+
+
+def test_the_variation_between_the_cbcts_takes_over_from_the_prior():
+    steady, restless = (deviation_mm(course(shifts, every=3)[2]) for shifts in ([0] * 10, [-4, 4] * 5))
+    prior = DAY_MM * np.sqrt(2 / 3 / 10)
+    assert steady < 0.6 * prior
+    assert restless > 2 * prior
+
+
+def test_the_projection_is_less_certain_than_the_fractions_that_were_imaged():
+    followed = course([0, 0, 0], 0.2, planned=12)[2]
+    assert deviation_mm(followed) == pytest.approx(0.2 / np.sqrt(3) * 3 / 12, rel=0.1)
+    assert deviation_mm(followed, "projected") > 0.5
+
+
+def test_the_envelope_holds_the_band_which_holds_the_most_likely_dvh():
+    curves = course([0, 3], 1.0)[2].outcomes[0].bands["counted"].curves()
+    assert (np.diff([curves[key] for key in ("min", "low", "likely", "high", "max")], axis=0) > 0).all()
+    assert curves["likely"][[0, -1]] == pytest.approx([61.25, 60.25], abs=0.05)

@@ -10,6 +10,7 @@ from dicomnode.cli import options
 from dicomnode.cli.terminal import print_notes, progress_bar
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.inputs import read_inputs
+from dicomnode.errors import Refusal
 from dicomnode.pipelines.cases import AccumulationCase, SynthesisCase, only_case
 from dicomnode.pipelines.points import read_points
 from dicomnode.pipelines.result import Result
@@ -67,7 +68,25 @@ def accumulate(
         bool,
         Option("--spread-evenly", help="Give each CBCT an equal share of the fractions, whatever its date."),
     ] = False,
-    samples: options.Samples = 64,
+    plan: Annotated[
+        str | None, Option(metavar="LABEL|UID", help="The plan whose course is wanted, where there are several.")
+    ] = None,
+    alpha_beta: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ROI=GY", help="For EQD2 and BED; * matches any text. Repeatable. Default: targets 10, others 3."
+        ),
+    ] = None,
+    extra: Annotated[
+        list[str] | None, Option(metavar="bounds|eqd2|bed", help="Also write this as an RTDOSE. Repeatable.")
+    ] = None,
+    samples: options.Samples = 128,
+    sampler: options.WithSampler = "hmc",
+    similarity: options.WithSimilarity = "robust",
+    mesh_mm: options.MeshMm = None,
+    accept_registration: Annotated[
+        list[str] | None, Option(metavar="UID", help="Count this CBCT series although it fails its checks. Repeatable.")
+    ] = None,
     cbct_source: options.CbctSource = None,
     allow_incomplete: options.AllowIncomplete = False,
     device: options.OnDevice = "auto",
@@ -81,7 +100,13 @@ def accumulate(
         fractions=fractions,
         delivered=delivered,
         spread_evenly=spread_evenly,
+        alpha_beta=dict(map(_alpha_beta, alpha_beta or ())),
+        extras=sorted({name.lower() for name in extra or ()}),
         samples=samples,
+        sampler=sampler,
+        similarity=similarity,
+        mesh_mm=mesh_mm,
+        accepted=[f"registration:{uid}" for uid in accept_registration or ()],
         allow_incomplete=allow_incomplete,
         device=device,
         seed=seed,
@@ -89,7 +114,7 @@ def accumulate(
 
     def run(scratch: Path, progress: Progress) -> Result:
         collection = Collection(read_inputs(inputs, scratch).require_readable(), cbct_source or ())
-        case = only_case(collection, "accumulate", settings)
+        case = only_case(collection, "accumulate", settings, plan)
         assert isinstance(case, AccumulationCase)
         from dicomnode.pipelines.accumulate import accumulate
 
@@ -105,6 +130,9 @@ def register(
     method: Annotated[Literal["elastic"], Option(help="The deformation model.")] = "elastic",
     points: options.Points = None,
     samples: options.Samples = 256,
+    sampler: options.WithSampler = "hmc",
+    similarity: options.WithSimilarity = "robust",
+    mesh_mm: options.MeshMm = None,
     device: options.OnDevice = "auto",
     seed: options.Seed = 0,
 ) -> None:
@@ -114,7 +142,9 @@ def register(
 
     Example: dicomnode register planning/ fraction_01/ --points landmarks.csv --out registered
     """
-    settings = Settings.checked(samples=samples, device=device, seed=seed)
+    settings = Settings.checked(
+        samples=samples, sampler=sampler, similarity=similarity, mesh_mm=mesh_mm, device=device, seed=seed
+    )
 
     def run(scratch: Path, progress: Progress) -> Result:
         positions = read_points(points) if points else None
@@ -124,6 +154,13 @@ def register(
         return register(*sides, settings, positions, progress)
 
     _write(out, run)
+
+
+def _alpha_beta(given: str) -> tuple[str, str]:
+    name, _, value = given.rpartition("=")
+    if not name.strip():
+        raise Refusal(f"--alpha-beta '{given}' is not ROI=GY. Write it like --alpha-beta 'Spinal Cord=2'.")
+    return name.strip(), value.strip().replace(",", ".")
 
 
 def _write(out: Path, run: Callable[[Path, Progress], Result]) -> None:

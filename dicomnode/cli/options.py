@@ -8,7 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dicomnode.pipelines.settings import Device, InputState
+from dicomnode.pipelines.settings import Device, InputState, Similarity
+from dicomnode.registration.samplers import Sampler
 
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="DICOM files, folders and zip files, in any order.")]
 Out = Annotated[Path, Option(metavar="DIR", help="A new folder for dicom/, summary.json and report.html.")]
@@ -31,6 +32,13 @@ State = Annotated[
 Fractions = Annotated[int | None, Option(help="Fractions planned, where no RTPLAN says.")]
 Delivered = Annotated[int | None, Option(help="Fractions delivered so far, where no records say.")]
 Samples = Annotated[int, Option(help="Posterior samples of each registration.")]
+WithSampler = Annotated[
+    Sampler, Option(help="laplace is quick and unchecked. random-walk is the paper's, and needs a coarse --mesh-mm.")
+]
+WithSimilarity = Annotated[Similarity, Option(help="ssd is the paper's squared differences, which shading defeats.")]
+MeshMm = Annotated[
+    float | None, Option(help="The edge of the mesh's cubes. Default: from the field of view, 8 or more.")
+]
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="The node's configuration, in TOML.")]
 DataDir = Annotated[Path | None, Option(metavar="DIR", help="The node's data. Default: ~/.local/share/dicomnode.")]
 CaseId = Annotated[str, Argument(metavar="CASE", help="As `status` lists it.")]

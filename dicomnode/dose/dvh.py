@@ -29,18 +29,30 @@ class Dvh:
     def volume_at(self, dose_gy: np.ndarray) -> np.ndarray:
         return np.interp(dose_gy, self.dose_gy, self.volume_cc, right=0.0)
 
-    def metric(self, name: str) -> float | None:
-        """A dose metric such as Dmean, D95% or D0.03cc. None if the ROI is smaller than it asks for."""
-        plain = {"Dmean": self.mean_gy, "Dmin": self.dose_gy[0], "Dmax": self.dose_gy[-1]}
-        if name in plain:
-            return float(plain[name])
+    def dose_at(self, share: np.ndarray) -> np.ndarray:
+        """The least dose in the hottest share of the volume."""
+        return np.where(
+            share >= 1, self.dose_gy[0], np.interp(-share * self.volume_cc[0], -self.volume_cc, self.dose_gy)
+        )
+
+    def scaled(self, factor: float) -> Dvh:
+        return Dvh(self.dose_gy * factor, self.volume_cc, self.mean_gy * factor)
+
+    def share_of(self, name: str) -> float:
+        """The share of the volume that a metric such as D95% or D0.03cc asks for."""
+        if name in ("Dmin", "Dmax"):
+            return float(name == "Dmin")
         parsed = re.fullmatch(r"D(\d+(?:\.\d+)?)(%|cc)", name)
         if parsed is None:
             raise ValueError(f"{name!r} is not a dose metric like Dmean, D95% or D0.03cc")
-        wanted_cc = float(parsed[1]) * (self.volume_cc[0] / 100 if parsed[2] == "%" else 1)
-        if wanted_cc > self.volume_cc[0] * (1 + 1e-9):
-            return None
-        return float(np.interp(-wanted_cc, -self.volume_cc, self.dose_gy))
+        return float(parsed[1]) / (100 if parsed[2] == "%" else float(self.volume_cc[0]))
+
+    def metric(self, name: str) -> float | None:
+        """None if the ROI is smaller than it asks for."""
+        if name == "Dmean":
+            return float(self.mean_gy)
+        share = self.share_of(name)
+        return None if share > 1 + 1e-9 else float(self.dose_at(np.array(share)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,13 @@ class Schedule:
     delivered: int | None  # None when it is unknown; the counts are then of the whole, projected course
     counts: tuple[int, ...]  # the fractions that each CBCT stands for, its own included
     source: str  # of the number delivered, in words
+    places: tuple[float, ...]  # of each CBCT among the fractions, from 0; not whole if it was of none of them
+
+    @property
+    def images(self) -> list[int]:
+        """The CBCT that stands for each planned fraction. Those still to come take the latest anatomy."""
+        counted = [number for number, count in enumerate(self.counts) for _ in range(count)]
+        return counted + [len(self.counts) - 1] * (self.planned - self.total)
 
     @property
     def total(self) -> int:
@@ -51,12 +58,15 @@ def count_fractions(
 
     if spread_evenly:
         chosen = (2 * np.arange(total) + 1) * len(imaged_days) // (2 * total)
+        places = (2 * np.arange(len(imaged_days)) + 1) * total // (2 * len(imaged_days))
     elif recorded:
-        chosen = _nearest(_recorded_days(recorded), np.array([day.toordinal() for day in imaged_days]))
+        treated, imaged = _recorded_days(recorded), np.array([day.toordinal() for day in imaged_days])
+        chosen, places = _nearest(treated, imaged), _among(treated, imaged)
     else:
-        chosen = _nearest(np.arange(total), _places(imaged_days, total))
+        places = _places(imaged_days, total)
+        chosen = _nearest(np.arange(total), places)
     counts = tuple(np.bincount(chosen, minlength=len(imaged_days)).tolist())
-    return Schedule(planned, delivered, counts, source if delivered is not None else "unknown")
+    return Schedule(planned, delivered, counts, source if delivered is not None else "unknown", tuple(places.tolist()))
 
 
 def _daily(days: Sequence[datetime.date]) -> bool:
@@ -78,6 +88,13 @@ def _recorded_days(recorded: Mapping[int, datetime.date]) -> np.ndarray:
     start = np.busday_offset(recorded[first], 1 - first, roll="forward").astype(datetime.date)
     numbers, days = zip(*sorted(({1: start} | dict(recorded)).items()), strict=True)
     return np.interp(np.arange(1, numbers[-1] + 1), numbers, [day.toordinal() for day in days])
+
+
+def _among(treated: np.ndarray, imaged: np.ndarray) -> np.ndarray:
+    """Each CBCT's fraction. Those after the last record are of the fractions that come next, one each."""
+    before = (treated < imaged[:, None]).sum(1)
+    later = imaged > treated.max()
+    return np.where(later, len(treated) - 1 + later.cumsum(), np.where(np.isin(imaged, treated), before, before - 0.5))
 
 
 def _nearest(fractions: np.ndarray, images: np.ndarray) -> np.ndarray:

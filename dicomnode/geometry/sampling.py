@@ -1,5 +1,7 @@
 """Linear interpolation and Gaussian smoothing of (channel, z, y, x) tensors on a grid."""
 
+import itertools
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -29,6 +31,26 @@ def sample(values: Tensor, grid: Grid, points: Tensor) -> Tensor:
     )
     flat = found[:, :, 0, 0].transpose(0, 1).reshape(len(values), len(unit)).T
     return flat[:count].reshape(*points.shape[:-1], len(values))
+
+
+class Interpolation:
+    """`sample` for hundreds of channels at once, which is quick only where each node's channels lie together."""
+
+    def __init__(self, grid: Grid, points: Tensor) -> None:
+        last = points.new_tensor(grid.shape[::-1]) - 1
+        index = grid.index(points).clamp(min=0).minimum(last)[:, None]
+        corners = index.floor().minimum(last - 1) + points.new_tensor([*itertools.product((0, 1), repeat=3)])
+        x, y, z = corners.long().unbind(-1)
+        self._nodes = ((z * grid.shape[1] + y) * grid.shape[2] + x).contiguous()
+        self._weights = (1 - (index - corners).abs()).prod(-1).contiguous()
+
+    @staticmethod
+    def table(values: Tensor) -> Tensor:
+        return values.flatten(1).T.contiguous()
+
+    def __call__(self, table: Tensor, part: slice = slice(None)) -> Tensor:
+        """Shaped (point, channel)."""
+        return functional.embedding_bag(self._nodes[part], table, mode="sum", per_sample_weights=self._weights[part])
 
 
 def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,29 @@ from pydicom import Dataset
 from dicomnode.dicom.header import parse
 from dicomnode.dicom.reg import write_deformable
 from dicomnode.dicom.rtstruct import write_structures
+from dicomnode.dicom.seg import write_probabilities
 from dicomnode.dicom.series import Series
-from dicomnode.geometry.grid import Grid
+from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
-from dicomnode.registration.elastic import register_elastically
+from dicomnode.pipelines.models import load_discrepancy
+from dicomnode.pipelines.settings import Settings
+from dicomnode.registration.convergence import LEAST_EFFECTIVE, MOST_RHAT
+from dicomnode.registration.elastic import ElasticRegistration
 from dicomnode.registration.images import Reference, Scan
 from dicomnode.registration.posterior import Posterior
+from dicomnode.registration.propagation import Propagation
 from dicomnode.registration.rigid import match_rigidly
 
-FIELD_MM = 4.0
-SERIES_NUMBER = 5000
+SERIES_NUMBER, SEG_SERIES_NUMBER = 5000, 5004
 
 
-def field_grid(reference: Reference) -> Grid:
-    low, high = reference.body.grid.box_of(reference.body.numpy() > 0)
-    return Grid.covering(low - 3 * FIELD_MM, high + 3 * FIELD_MM, FIELD_MM, reference.body.grid.frame)
+@dataclass(frozen=True, eq=False)
+class Propagated:
+    structures: list[Structure]
+    probabilities: list[tuple[Structure, Volume]]
+    cut_off: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,61 +44,80 @@ class Alignment:
     scan: Scan
     posterior: Posterior
     field: DisplacementField  # the mode, within the reference's frame
+    facts: dict[str, Any]
 
     @classmethod
     def of(
-        cls, reference: Reference, image: Volume, to_scan: RigidTransform | None, samples: int, seed: int
+        cls,
+        reference: Reference,
+        image: Volume,
+        to_scan: RigidTransform | None,
+        settings: Settings,
+        seed: int,
+        judge: Callable[[list[str]], None],
     ) -> Alignment:
-        """Without a recorded position, from a rigid match."""
-        scan = Scan.of(image.to(reference.image.device))
+        """Without a recorded position, from a rigid match. `judge` hears the doubts as they arise, and may refuse."""
+        scan, generator = Scan.of(image.to(reference.image.device)), torch.Generator().manual_seed(seed)
         to_scan = to_scan or match_rigidly(reference, scan)
-        scan = scan.with_air_restored(reference, to_scan)
-        posterior = register_elastically(reference, scan, to_scan, samples, torch.Generator().manual_seed(seed))
-        return cls(reference, scan, posterior, posterior.field(field_grid(reference)))
-
-    def checks(self) -> dict[str, Any]:
-        """Within the patient and the field of view."""
-        grid = self.field.grid
-        judged = self.reference.body.resampled_to(grid).values * self.posterior.imaged.resampled_to(grid).values > 0.5
-        moved, jacobian = self.field.vectors.norm(dim=0)[judged], self.field.jacobian().values[judged]
-        return {
-            "correlation": round(self.posterior.correlation, 3),
-            "mean_displacement_mm": round(float(moved.mean()), 2),
-            "max_displacement_mm": round(float(moved.max()), 2),
-            "min_jacobian": round(float(jacobian.min()), 3),
-            "mesh_mm": round(self.posterior.mesh.size_mm, 1),
+        scan, robust = scan.with_air_restored(reference, to_scan), settings.similarity == "robust"
+        found = ElasticRegistration.of(reference, scan, to_scan, generator, settings.mesh_mm, robust)
+        judge(doubts := list(found.checks.doubts()))
+        draws = found.draw(settings.sampler, settings.samples, generator)
+        if (chains := draws.convergence) and not chains.reached():
+            doubts.append(
+                f"The sampler has not converged after {chains.draws} draws: R-hat is {chains.rhat:.2f} (limit "
+                f"{MOST_RHAT}) and the effective sample size {chains.effective:.0f} (at least {LEAST_EFFECTIVE:.0f}), "
+                "so the intervals may be too narrow."
+            )
+            judge(doubts)
+        mesh = found.likely.mesh
+        facts = asdict(found.checks) | {
+            "mesh_mm": round(mesh.size_mm, 1),
+            "mesh_nodes": int(mesh.free.sum()),
+            "similarity_temperature": round(found.mode.likelihood.temperature, 1),
+            "elastic_temperature": round(float(found.mode.temperature.median()), 3),
+            "rhat": chains and round(chains.rhat, 3),
+            "effective_samples": chains and round(chains.effective),
+            "doubts": doubts,
         }
+        return cls(reference, scan, draws.calibrated(found.likely, load_discrepancy(), generator), found.field, facts)
 
-    def propagate(self, structures: Sequence[Structure]) -> tuple[list[Structure], list[str]]:
-        """The anatomy on the scan's slices, and the names of the ROIs that an image's edge cuts off.
-
-        Those get TG-263's `~`, and are contoured only inside the field of view.
-        """
-        to_scan, view, image = self.posterior.to_scan, self.scan.view, self.scan.image.grid
-        forward = self.field.then(to_scan)
-        low, high = view.grid.box_of(view.numpy() > 0)
-        grid = Grid.covering(low - 5, high + 5, FIELD_MM, image.frame)
-        positions = self.field.preimage(to_scan.inverse()(grid.points(self.field.device)))
-        backward = DisplacementField.from_positions(positions, grid, to_scan.from_frame)
-        moved, cut_off = [], []
-        for structure in (structure for structure in structures if structure.is_anatomy):
-            there = structure.propagated(forward, backward, image, view)
+    def propagate(self, structures: Sequence[Structure]) -> Propagated:
+        """The anatomy on the scan's slices. An ROI that an image's edge cuts off gets TG-263's `~`."""
+        found = Propagated([], [], [])
+        anatomy = [structure for structure in structures if structure.is_anatomy]
+        if not anatomy:
+            return found
+        try:
+            propagation = Propagation(self.posterior, self.field, self.scan)
+        except ArithmeticError as error:
+            raise Refusal(
+                "The deformation cannot be inverted, so no structure can follow it. Check that the scan shows the "
+                "same patient and site, and that the REG belongs to it."
+            ) from error
+        for structure in anatomy:
+            there, probability = propagation.of(structure)
             if structure.planes:
-                vertices = forward.vectors.new_tensor(structure.vertices())
-                if not (self.reference.image.grid.contains(vertices) & (view.sample(forward(vertices), 0.0) > 0)).all():
-                    cut_off.append(structure.name)
+                vertices = self.field.vectors.new_tensor(structure.vertices())
+                seen = self.scan.view.sample(propagation.forward(vertices), 0.0) > 0
+                if not (self.reference.image.grid.contains(vertices) & seen).all():
+                    found.cut_off.append(structure.name)
                     there = replace(there, name=f"{structure.name[:63].removesuffix('~')}~")
-            moved.append(there)
-        return moved, cut_off
+            found.structures.append(there)
+            if probability is not None:
+                found.probabilities.append((there, probability))
+        return found
 
-    def objects(self, moved: Sequence[Structure], fixed: Series, moving: Series, key: str) -> list[Dataset]:
-        """The deformable REG and, if there are structures, their set on the moving series."""
+    def objects(self, moved: Propagated, fixed: Series, moving: Series, key: str) -> list[Dataset]:
+        """The deformable REG and, if there are structures, their set and their probabilities on the moving series."""
         label = f"DEFORM {moving.day or ''}".strip().replace("-", "")
         found = [write_deformable(self.field, self.posterior.to_scan, fixed, moving, key, label, SERIES_NUMBER)]
-        if moved:
+        if moved.structures:
             description = "Propagated by deformable registration and not reviewed. Research use only."
-            like = parse(moving.first.path)
-            found.append(write_structures(moved, moving.images, like, key, label, SERIES_NUMBER + 1, description))
+            like, number = parse(moving.first.path), SERIES_NUMBER + 1
+            found.append(write_structures(moved.structures, moving.images, like, key, label, number, description))
+        if moved.probabilities:
+            found.append(write_probabilities(moved.probabilities, moving, key, label, SEG_SERIES_NUMBER))
         return found
 
     def located(self, points: np.ndarray) -> list[dict[str, float]]:

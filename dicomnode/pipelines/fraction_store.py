@@ -45,7 +45,6 @@ class FractionStore:
             "imaged": [axis.tolist() for axis in posterior.imaged.grid.axes],
             "matrix": posterior.to_scan.matrix.tolist(),
             "frames": [posterior.to_scan.from_frame, posterior.to_scan.to_frame],
-            "correlation": posterior.correlation,
         }
         with staged(self.folder / key) as entry:
             safetensors.torch.save_file(
@@ -71,6 +70,5 @@ class FractionStore:
             tensors["samples"],
             Volume(tensors["imaged"], grid("imaged")),
             RigidTransform(np.array(described["matrix"]), planning, scan),
-            described["correlation"],
         )
         return Fraction(posterior, sorted(entry.glob("*/*.dcm")), described["facts"])

@@ -1,4 +1,4 @@
-"""Motion models as safetensors files, which hold numbers only: loading one never runs code."""
+"""Models as safetensors files, which hold numbers only: loading one never runs code."""
 
 from dataclasses import asdict
 from importlib import resources
@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import safetensors.torch
 from safetensors import SafetensorError
 
 from dicomnode.errors import Refusal
 from dicomnode.motion.population import POWERS, PopulationModel
+from dicomnode.registration.discrepancy import Discrepancy
 
 
 def model_bytes(name_or_path: str) -> bytes:
@@ -33,5 +35,10 @@ def load_model(content: bytes) -> PopulationModel:
     return model
 
 
-def save_model(model: PopulationModel, path: Path) -> None:
+def load_discrepancy() -> Discrepancy:
+    content = resources.files("dicomnode.models").joinpath("discrepancy.safetensors").read_bytes()
+    return Discrepancy(**safetensors.torch.load(content))
+
+
+def save_model(model: PopulationModel | Discrepancy, path: Path) -> None:
     path.write_bytes(safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in asdict(model).items()}))

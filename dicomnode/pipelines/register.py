@@ -80,23 +80,24 @@ def register(
     structures = read_structures(fixed.structure_set, fixed.image.grid.z) if fixed.structure_set else []
 
     progress("Registering", 0.1)
-    alignment = Alignment.of(
-        Reference.of(fixed.image.to(device)), moving.image, to_scan, settings.samples, settings.seed
-    )
+    reference = Reference.of(fixed.image.to(device))
+    # One pair may well differ more than a CBCT should, and no dose rests on it: doubts become notes.
+    alignment = Alignment.of(reference, moving.image, to_scan, settings, settings.seed, lambda doubts: None)
+    notes += alignment.facts["doubts"]
     progress("Propagating the structures", 0.8)
-    moved, cut_off = alignment.propagate(structures)
+    moved = alignment.propagate(structures)
     objects = []
     if fixed.series and moving.series:
         key = fingerprint(digests(inputs), settings.of("register"), device.type)
         objects = alignment.objects(moved, fixed.series, moving.series, key)
-    elif moved:
+    elif moved.structures:
         notes.append("MOVING is not DICOM, so no structure set is written on it.")
     summary = provenance("register", settings.of("register"), device.type, inputs) | {
         "method": "elastic",
         "start": "REG" if match else "same frame" if to_scan else "rigid match",
         "rigid_matrix": alignment.posterior.to_scan.matrix.round(6).tolist(),
-        **alignment.checks(),
-        "cut_off": cut_off,
+        **alignment.facts,
+        "cut_off": moved.cut_off,
         "notes": notes,
     }
     located = None if points is None else alignment.located(points)

@@ -1,16 +1,18 @@
 """Every parameter of the pipelines. A command's options and a route's `settings` both end up here."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dicomnode.dicom.collection import Waivers
 from dicomnode.errors import Refusal
+from dicomnode.registration.samplers import Sampler
 
 Pipeline = Literal["synthesize", "accumulate"]
 InputState = Literal["exhale", "mid", "inhale"]
 Device = Literal["auto", "cpu", "cuda"]
+Similarity = Literal["robust", "ssd"]
 Extra = Literal["bounds", "eqd2", "bed"]  # doses that a planning system must not be given unasked
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is
 
@@ -39,7 +41,11 @@ class Settings(BaseModel):
     delivered: int | None = Field(default=None, ge=1, le=200)
     spread_evenly: bool = False
     extras: tuple[Extra, ...] = ()
-    samples: int = Field(default=64, ge=8, le=1024)
+    alpha_beta: dict[str, Annotated[float, Field(ge=0.5, le=50)]] = {}
+    samples: int = Field(default=128, ge=8, le=1024)
+    sampler: Sampler = "hmc"
+    similarity: Similarity = "robust"
+    mesh_mm: float | None = Field(default=None, ge=5, le=60)
 
     @classmethod
     def checked(cls, **values: Any) -> "Settings":
@@ -57,10 +63,11 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", include=_PARAMETERS[pipeline])
 
 
+_REGISTRATION = {"samples", "sampler", "similarity", "mesh_mm", "seed"}
 _PARAMETERS = {
     "synthesize": {"diaphragm_mm", "input_state", "phases", "model", "targets"},
-    "accumulate": {"fractions", "delivered", "spread_evenly", "extras", "samples", "seed"},
-    "register": {"samples", "seed"},
+    "accumulate": {"fractions", "delivered", "spread_evenly", "extras", "alpha_beta", *_REGISTRATION},
+    "register": _REGISTRATION,
 }
 
 

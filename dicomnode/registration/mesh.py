@@ -8,9 +8,11 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.sampling import resample
 
 # A cube's corner is numbered by its bits: 1 for x, 2 for y, 4 for z.
 CORNERS = [(corner & 1, corner >> 1 & 1, corner >> 2) for corner in range(8)]
@@ -26,10 +28,14 @@ def barycentric(local: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """Displacements on it are shaped (node, 3), nodes in the grid's (z, y, x) order."""
+    """Displacements on it are shaped (node, 3), nodes in the grid's (z, y, x) order.
+
+    Only the cubes of the `solid` are elements, and only their nodes are unknowns.
+    """
 
     nodes: Grid  # with one even spacing
     device: torch.device
+    solid: np.ndarray | None = None  # (z, y, x) over the cubes; without it, all of them
 
     @property
     def size_mm(self) -> float:
@@ -40,11 +46,54 @@ class Mesh:
         return int(np.prod(self.nodes.shape))
 
     @cached_property
-    def cells(self) -> Tensor:
-        """The eight nodes of each cube."""
+    def lattice(self) -> Tensor:
+        """The eight nodes of every cube."""
         ids = torch.arange(self.count, device=self.device).view(self.nodes.shape)
         nz, ny, nx = (n - 1 for n in ids.shape)
         return torch.stack([ids[z : z + nz, y : y + ny, x : x + nx].flatten() for x, y, z in CORNERS], dim=1)
+
+    @cached_property
+    def cubes(self) -> Tensor:
+        """The numbers of the solid's cubes."""
+        every = torch.arange(len(self.lattice), device=self.device)
+        return every if self.solid is None else every[torch.from_numpy(self.solid.ravel()).to(self.device)]
+
+    @cached_property
+    def cells(self) -> Tensor:
+        """The eight nodes of each cube of the solid."""
+        return self.lattice[self.cubes]
+
+    @cached_property
+    def cubes_at_nodes(self) -> Tensor:
+        return torch.bincount(self.cells.flatten(), minlength=self.count).float()
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """Whether each node is the solid's."""
+        return (self.cubes_at_nodes > 0).cpu().numpy()
+
+    @cached_property
+    def _nearest_free(self) -> Tensor:
+        index = ndimage.distance_transform_edt(~self.free.reshape(self.nodes.shape), None, False, True)
+        return torch.from_numpy(np.ravel_multi_index(tuple(index), self.nodes.shape).ravel()).to(self.device)
+
+    def filled(self, values: Tensor) -> Tensor:
+        """(..., node, channel) values, continued from the solid to the nodes beyond it."""
+        return values[..., self._nearest_free, :]
+
+    def continued(self, displacement: Tensor) -> Tensor:
+        """`filled`, and relaxed beyond the solid, where the steps between nearest nodes could fold."""
+        inside = torch.from_numpy(self.free).to(self.device).view(self.nodes.shape)
+        values = self.filled(displacement).T.reshape(3, *self.nodes.shape)
+        for _ in range(10):
+            values = torch.where(inside, values, resample(values, self.nodes, self.nodes, 0.7 * self.size_mm))
+        return values.flatten(1).T.contiguous()
+
+    @cached_property
+    def edges(self) -> Tensor:
+        """Each tetrahedron has one edge along each axis: their lower and upper nodes, shaped (n, 3, 2)."""
+        ends = torch.stack([self.shape_gradients.argmin(1), self.shape_gradients.argmax(1)], dim=-1)
+        return self.cells[:, ends].flatten(0, 1).int()
 
     @cached_property
     def shape_gradients(self) -> Tensor:
@@ -59,8 +108,8 @@ class Mesh:
         return gradients / self.size_mm
 
     def deformation_gradients(self, displacement: Tensor) -> Tensor:
-        """F = I + du/dx, shaped (cell, 6, 3, 3)."""
-        strain = torch.einsum("cai,taj->ctij", displacement[self.cells], self.shape_gradients)
+        """F = I + du/dx, shaped (..., cell, 6, 3, 3)."""
+        strain = torch.einsum("...cai,taj->...ctij", displacement[..., self.cells, :], self.shape_gradients)
         return strain + torch.eye(3, device=self.device)
 
     def volume_ratios(self, displacement: Tensor) -> Tensor:
@@ -68,18 +117,25 @@ class Mesh:
         return (a * torch.linalg.cross(b, c)).sum(-1)
 
     def sum_at_nodes(self, by_corner: Tensor) -> Tensor:
-        """(cell, 8, 3) contributions added up at their nodes."""
-        total = by_corner.new_zeros(self.count, 3)
-        return total.index_put_((self.cells.flatten(),), by_corner.flatten(0, 1), accumulate=True)
+        """(..., cell, 8, channel) contributions added up at their nodes."""
+        total = by_corner.new_zeros(*by_corner.shape[:-3], self.count, by_corner.shape[-1])
+        return total.index_add_(-2, self.cells.flatten(), by_corner.flatten(-3, -2))
 
-    def interpolate(self, displacement: Tensor, points: Tensor) -> Tensor:
-        """(..., node, 3) displacements at (n, 3) points. Beyond the mesh, those of its surface."""
+    def mean_at_nodes(self, by_cube: Tensor) -> Tensor:
+        return self.sum_at_nodes(by_cube[:, None, None].expand(-1, 8, 1))[:, 0] / self.cubes_at_nodes.clamp(min=1)
+
+    def locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The four nodes around each of (n, 3) points, and their weights. Beyond the lattice, its surface's."""
         cubes = points.new_tensor(self.nodes.shape[::-1]) - 1
         index = self.nodes.index(points).clamp(torch.zeros_like(cubes), cubes)
         cube = index.floor().minimum(cubes - 1)
         corners, weights = barycentric(index - cube)
         x, y, z = cube.long().unbind(1)
-        nodes = self.cells[((z * int(cubes[1]) + y) * int(cubes[0]) + x)[:, None], corners]
+        return self.lattice[((z * int(cubes[1]) + y) * int(cubes[0]) + x)[:, None], corners], weights
+
+    def interpolate(self, displacement: Tensor, points: Tensor) -> Tensor:
+        """(..., node, 3) displacements at (n, 3) points."""
+        nodes, weights = self.locate(points)
         return (displacement[..., nodes, :] * weights[..., None]).sum(-2)
 
     def without_folds(self, start: Tensor, step: Tensor, least_ratio: float = 0.1) -> Tensor:
@@ -115,16 +171,21 @@ class Quadrature:
 
     def at_points(self, displacement: Tensor) -> Tensor:
         """Node displacements at the image points, shaped (z, y, x, 3)."""
-        by_cell = self.weights @ displacement[self.mesh.cells]
+        by_cell = self.weights @ displacement[self.mesh.lattice]
         cubes = [n - 1 for n in self.mesh.nodes.shape]
         blocks = by_cell.view(*cubes, self.k, self.k, self.k, 3).permute(0, 3, 1, 4, 2, 5, 6)
         return blocks.reshape(*self.grid.shape, 3)
 
     def by_cell(self, values: Tensor) -> Tensor:
-        """(z, y, x, channel) values regrouped as (cell, k^3, channel)."""
+        """(z, y, x, channel) values regrouped as (cell, k^3, channel), in the solid."""
         nz, ny, nx = (n - 1 for n in self.mesh.nodes.shape)
         blocks = values.view(nz, self.k, ny, self.k, nx, self.k, -1).permute(0, 2, 4, 1, 3, 5, 6)
-        return blocks.reshape(nz * ny * nx, self.k**3, -1)
+        return blocks.reshape(nz * ny * nx, self.k**3, -1)[self.mesh.cubes]
+
+    def in_solid(self) -> Tensor:
+        solid = torch.zeros([n - 1 for n in self.mesh.nodes.shape], dtype=torch.bool, device=self.mesh.device)
+        solid.view(-1)[self.mesh.cubes] = True
+        return solid.repeat_interleave(self.k, 0).repeat_interleave(self.k, 1).repeat_interleave(self.k, 2)
 
     def gradient(self, at_points: Tensor) -> Tensor:
         return self.mesh.sum_at_nodes(self.weights.T @ self.by_cell(at_points))

@@ -12,6 +12,8 @@ come from edges of the CT alone, and an artefact, which has no edge there, canno
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,7 +32,19 @@ NOISE_FLOOR_HU = 4.0
 RIM_MM = 6.0
 EDGE_MM = 0.3  # two scanners draw the same edge differently by about this much
 SOFTENING = (-0.15, 0.33)  # the least and most of a second difference that is added; a third makes a box filter
-VOXELS_PER_OBSERVATION = 5.0  # in blur widths, along each axis: neighbouring residuals are not independent
+GAUSSIAN = 1000.0  # degrees of freedom that make the noise so
+LONGEST_CORRELATION_MM = 10.0  # residuals that agree over more than this are shading, which the offset takes
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The likelihood's state at each point that it uses."""
+
+    voxels: Tensor  # the points' numbers in the grid
+    residual: Tensor
+    gain: Tensor
+    spread: Tensor  # the variance times the degrees of freedom
+    weight: Tensor  # of log(1 + residual^2 / spread) in the energy
 
 
 class Likelihood:
@@ -39,23 +53,35 @@ class Likelihood:
     Displacements are shaped (z, y, x, 3). `adapt` reads the scan where a displacement puts the points
     and estimates the slow fields. Until its next call the energy is one fixed function, which holds
     for displacements near that one.
+
+    Without `robust` it is the paper's sum of squared differences: no gain or offset, and one Gaussian noise.
     """
 
-    def __init__(self, reference: Reference, scan: Scan, to_scan: RigidTransform, grid: Grid, blur_mm: float) -> None:
-        self.grid, self._to_scan, self._blur_mm = grid, to_scan, blur_mm
+    def __init__(
+        self,
+        reference: Reference,
+        scan: Scan,
+        to_scan: RigidTransform,
+        grid: Grid,
+        blur_mm: float,
+        within: Tensor | bool = True,
+        robust: bool = True,
+    ) -> None:
+        self.grid, self._to_scan, self._blur_mm, self._robust = grid, to_scan, blur_mm, robust
+        self._freedom = DEGREES_OF_FREEDOM if robust else GAUSSIAN
         self._windows = Grid.covering(grid.low, grid.high, WINDOW_MM / 1.5, grid.frame)
         self._window_mm = max(WINDOW_MM, 4 * blur_mm)
         self._view_depth = scan.view_depth
 
         points = grid.points(reference.image.device)
         first, last = (points.new_tensor(end) for end in (reference.image.grid.low, reference.image.grid.high))
-        in_ct = ((points >= first + blur_mm) & (points <= last - blur_mm)).all(-1)
+        in_ct = ((points >= first + blur_mm) & (points <= last - blur_mm)).all(-1) & within
         self._used = (in_ct & (reference.near_body.resampled_to(grid).values > 0.5)).flatten().nonzero()[:, 0]
         self._points = points.view(-1, 3)[self._used]
-        self._ct_image = _at_resolution(reference.image, grid, blur_mm)
-        self._ct = self._ct_image.values.flatten()[self._used]
-        self._ct_slope = gradient(self._ct_image.values[None], grid)[0].flatten(1).T[self._used]
-        values = self._ct_image.values
+        self.ct_image = _at_resolution(reference.image, grid, blur_mm)
+        self._ct = self.ct_image.values.flatten()[self._used]
+        self._ct_slope = gradient(self.ct_image.values[None], grid)[0].flatten(1).T[self._used]
+        values = self.ct_image.values
         bends = [values.diff(2, k, values.narrow(k, 0, 1), values.narrow(k, -1, 1)) for k in range(3)]
         self._ct_bend = torch.stack([bend.flatten()[self._used] for bend in bends], dim=1)
         self._softening = values.new_zeros(3)
@@ -64,13 +90,13 @@ class Likelihood:
         scan_grid = Grid.covering(low, high, 0.75 * grid.spacing[0], scan.image.grid.frame)
         self._scan = _at_resolution(scan.image, scan_grid, blur_mm)
 
-    def _dense(self, values: Tensor) -> Tensor:
+    def dense(self, values: Tensor) -> Tensor:
         """(used point, channel) values on the whole grid."""
         dense = values.new_zeros(int(np.prod(self.grid.shape)), values.shape[1])
         return dense.index_copy_(0, self._used, values).view(*self.grid.shape, -1)
 
     def _local_means(self, weight: Tensor, *terms: Tensor) -> Tensor:
-        weighted = self._dense(torch.stack([weight, *(weight * term for term in terms)], dim=1))
+        weighted = self.dense(torch.stack([weight, *(weight * term for term in terms)], dim=1))
         sums = resample(weighted.movedim(-1, 0), self.grid, self._windows, self._window_mm)
         return resample(sums[1:] / (sums[0] + 1e-9), self._windows, self.grid).flatten(1)[:, self._used]
 
@@ -96,17 +122,40 @@ class Likelihood:
         (spread,) = self._local_means(seen, residual.abs())
         edges = (EDGE_MM * self._gain) ** 2 * self._ct_slope.square().sum(1)
         self._variance = spread**2 + edges + NOISE_FLOOR_HU**2
-        self._weight = seen * min(1.0, (self.grid.spacing[0] / (VOXELS_PER_OBSERVATION * self._blur_mm)) ** 3)
-        self._soften(seen)
+        self._compared = seen, self._gain * (ct - ct_mean), residual, ct_var
+        if self._robust:
+            self._soften(seen)
+        else:
+            self._gain, self._residual = torch.ones_like(ct), scan - ct
+            self._variance = self._gain * ((seen * self._residual**2).sum() / seen.sum() + NOISE_FLOOR_HU**2)
+        self.temperature = self._points_per_observation(seen)
+        spread, weight = self._freedom * self._variance, seen * ((self._freedom + 1) / 2 / self.temperature)
+        self.fit = Fit(self._used, self._residual, self._gain, spread, weight)
 
-        # The correlation of the two images' detail, once shading is out, where the CT has any.
-        detail = self._gain * (ct - ct_mean)
+    def _points_per_observation(self, seen: Tensor) -> float:
+        """Neighbouring residuals are not independent: the product of their correlation lengths along the axes."""
+        spread = self._freedom * self._variance
+        scores = self.dense((seen * self._residual * spread.sqrt() / (spread + self._residual**2))[:, None])[..., 0]
+        power, count = float(scores.square().sum()) + 1e-12, 1.0
+        for axis, size in enumerate(scores.shape):
+            length = 1.0
+            for lag in range(1, min(size, int(LONGEST_CORRELATION_MM / self.grid.spacing[0]) + 1)):
+                agreement = float((scores.narrow(axis, lag, size - lag) * scores.narrow(axis, 0, size - lag)).sum())
+                if agreement <= 0:
+                    break
+                length += 2 * agreement / power
+            count *= length
+        return count
+
+    def correlation(self) -> float:
+        """The local correlation of the two images' detail, once shading is out, where the CT has any."""
+        seen, detail, residual, ct_var = self._compared
         ct_power, scan_power, shared = self._local_means(
             seen, detail**2, (detail + residual) ** 2, detail * (detail + residual)
         )
         contrast = seen * ct_var / (ct_var + GAIN_PRIOR_HU**2)
         local = shared / (ct_power * scan_power + 1).sqrt()
-        self.correlation = float((contrast * local).sum() / contrast.sum().clamp(min=1e-9))
+        return float((contrast * local).sum() / contrast.sum().clamp(min=1e-9))
 
     def _soften(self, seen: Tensor) -> None:
         """One step of weighted least squares. The gain follows at the next `adapt`."""
@@ -119,16 +168,14 @@ class Likelihood:
 
     def energy(self, displacement: Tensor) -> float:
         further = displacement.view(-1, 3)[self._used] - self._adapted
-        residual = self._residual - self._gain * (self._ct_image.sample(self._points - further) - self._ct)
-        terms = self._weight * torch.log1p(residual**2 / (DEGREES_OF_FREEDOM * self._variance))
-        return float((DEGREES_OF_FREEDOM + 1) / 2 * terms.sum(dtype=torch.float64))
+        residual = self._residual - self._gain * (self.ct_image.sample(self._points - further) - self._ct)
+        return float((self.fit.weight * torch.log1p(residual**2 / self.fit.spread)).sum(dtype=torch.float64))
 
     def linearised(self) -> tuple[Tensor, Tensor]:
         """At the adapted displacement: the energy's gradient, and slopes whose outer products are its Hessian."""
-        spread = DEGREES_OF_FREEDOM * self._variance + self._residual**2
-        root = (self._weight * (DEGREES_OF_FREEDOM + 1) / spread).sqrt()
+        root = (2 * self.fit.weight / (self.fit.spread + self._residual**2)).sqrt()
         slopes = (root * self._gain)[:, None] * self._ct_slope
-        return self._dense((root * self._residual)[:, None] * slopes), self._dense(slopes)
+        return self.dense((root * self._residual)[:, None] * slopes), self.dense(slopes)
 
 
 def _at_resolution(image: Volume, grid: Grid, blur_mm: float) -> Volume:

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from dicomnode.dose.bands import Band
+from dicomnode.dose.bands import CURVE
+from dicomnode.dose.course import Outcome
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.accumulate import DeliveredDose
@@ -64,23 +65,33 @@ class Cut:
             axes.contour(self._across, self._up, values, [level], colors=colour, linewidths=0.9, linestyles="solid")
 
 
-def dvh_band(band: Band, top_gy: float, word: str) -> str:
-    figure = Figure(figsize=(3.6, 2.5))
-    figure.subplots_adjust(0.17, 0.19, 0.97, 0.97)
-    axes, dose = figure.subplots(), np.linspace(0, top_gy, 400)
-    percent = 100 / band.planned.volume_cc[0]
-    low, high = band.volumes_cc(dose)
-    axes.fill_between(dose, low * percent, high * percent, color=BLUE, alpha=0.3, linewidth=0, label="95% band")
-    axes.plot(dose, band.delivered.volume_at(dose) * percent, color=BLUE, linewidth=1, label=word)
-    axes.plot(dose, band.planned.volume_at(dose) * percent, "k--", linewidth=1, label="planned")
+def dvh_band(outcome: Outcome, top_gy: float, word: str) -> str:
+    """Below the DVH, once there are several fractions: how the mean dose has drifted from the plan."""
+    trend = len(outcome.history) > 1
+    figure, curves = Figure(figsize=(3.6, 2.5 + 1.5 * trend)), outcome.bands["counted"].curves()
+    axes = figure.add_axes((0.19, 0.49, 0.78, 0.49) if trend else (0.19, 0.19, 0.78, 0.78))
+    axes.fill_betweenx(CURVE, curves["min"], curves["max"], color=ORANGE, alpha=0.3, linewidth=0, label="envelope")
+    axes.fill_betweenx(CURVE, curves["low"], curves["high"], color="#8cbfdc", linewidth=0, label="95% band")
+    axes.plot(np.r_[curves["likely"], 0], np.r_[CURVE, 100], color=BLUE, linewidth=1, label=word)
+    axes.plot(np.r_[curves["planned"], 0], np.r_[CURVE, 100], "k--", linewidth=1, label="planned")
     axes.set(xlabel="Dose (Gy)", ylabel="Volume (%)", xlim=(0, top_gy), ylim=(0, 102))
-    axes.legend(fontsize=7, frameon=False, loc="lower left" if band.planned.mean_gy > top_gy / 2 else "upper right")
+    high = outcome.bands["counted"].likely.mean_gy > top_gy / 2
+    axes.legend(fontsize=7, frameon=False, loc="lower left" if high else "upper right")
+    if trend:
+        means = [band.metric("Dmean") for band in outcome.history]
+        planned, *rows = (np.array([mean[key] for mean in means]) for key in ("planned", "low", "high", "likely"))
+        axes, done = figure.add_axes((0.19, 0.12, 0.78, 0.23)), np.arange(1, len(means) + 1)
+        axes.fill_between(done, rows[0] - planned, rows[1] - planned, color="#8cbfdc", linewidth=0)
+        axes.plot(done, rows[2] - planned, color=BLUE, linewidth=1)
+        axes.axhline(0, color="k", linestyle="--", linewidth=1)
+        axes.set(xlabel="Fractions delivered", ylabel="\N{GREEK CAPITAL LETTER DELTA} mean (Gy)")
+        axes.locator_params("x", integer=True)
     return _data_url(figure)
 
 
 def dose_difference(result: DeliveredDose) -> str:
     grid = result.planned.grid
-    difference = Volume(result.delivered.values - result.planned.values, grid)
+    difference = Volume(result.course.dose.values - result.planned.values, grid)
     hot = grid.points(result.planned.device)[result.planned.values >= 0.9 * result.planned.values.max()]
     limit = max(float(difference.values.abs().max()) * 0.7, 0.02 * float(result.planned.values.max()), 1e-3)
     figure, (row,) = _panels(1, 3)

@@ -1,9 +1,11 @@
-"""The result folder: dicom/, summary.json, report.html and, where there are any, points and a field."""
+"""The result folder: dicom/, summary.json, report.html and, where there are any, DVHs, points and a field."""
 
 import csv
 import json
 from pathlib import Path
 
+from dicomnode.pipelines.accumulate import DeliveredDose
+from dicomnode.pipelines.dose_tables import dvh_table
 from dicomnode.pipelines.image_files import write_field
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
@@ -24,5 +26,8 @@ def write_result(result: Result, folder: Path) -> None:
             table = csv.writer(stream)
             table.writerow(result.points[0])
             table.writerows([f"{value:.7g}" for value in row.values()] for row in result.points)
+    if isinstance(result, DeliveredDose):
+        curves = json.dumps(dvh_table(result.course.outcomes), ensure_ascii=False, allow_nan=False)
+        (folder / "dvh.json").write_text(curves + "\n", encoding="utf-8")
     if isinstance(result, Registration):
         write_field(result.alignment.field.then(result.alignment.posterior.to_scan), folder / "field.mha")

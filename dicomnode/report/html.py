@@ -25,7 +25,7 @@ def _pictures(result: Result) -> dict[str, Any]:
     if isinstance(result, DeliveredDose):
         word = "delivered" if result.summary["fractions"]["delivered"] else "projected"
         top_gy = 1.05 * max(float(result.planned.values.max()), 1e-3)
-        bands = {band.region.structure.name: figures.dvh_band(band, top_gy, word) for band in result.bands}
+        bands = {o.region.structure.name: figures.dvh_band(o, top_gy, word) for o in result.course.outcomes}
         return {"word": word, "bands": bands, "picture": figures.dose_difference(result)}
     if isinstance(result, Synthesis):
         return {"picture": figures.breathing_extremes(result)}

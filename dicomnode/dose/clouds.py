@@ -1,0 +1,92 @@
+"""The dose in the room during one fraction, which tissue collects wherever it lies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from dicomnode.geometry.sampling import refine
+from dicomnode.geometry.transforms import DisplacementField, RigidTransform
+from dicomnode.geometry.volume import Volume
+
+CLOUD_MM = 1.3
+SKIN_MM = 6.0  # how far a planning system's body outline may lie inside ours
+
+
+class Found(NamedTuple):
+    gray: Tensor
+    known: Tensor  # false beyond the dose grid
+    recalculated: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Cloud:
+    """Positions are in the planning frame, as the couch match places them."""
+
+    linear: Volume  # continued past the skin
+    cubic: Volume  # the same, refined
+    blank: Volume  # 1 where the planning system wrote zero for air
+
+    @classmethod
+    def of(cls, dose: Volume, deep: Tensor) -> Cloud:
+        """Planning systems write zero in air, but tissue that moves there is irradiated all the same.
+
+        So zeros are replaced by the nearest dose, except where they are `deep` in the patient.
+        """
+        blank = (dose.values <= 0) & ~deep
+        if blank.any() and not blank.all():
+            nearest = ndimage.distance_transform_edt(blank.cpu().numpy(), dose.grid.spacing[::-1], False, True)
+            dose = Volume.from_numpy(dose.numpy()[tuple(nearest)], dose.grid, dose.device)
+        # Every DVH interpolates linearly. Doing so here too would blur the moved dose twice and the planned once.
+        values, grid = refine(dose.values[None], dose.grid, CLOUD_MM)
+        return cls(dose, Volume(values[0], grid), Volume(blank.float(), dose.grid))
+
+    def at(self, positions: Tensor, linearly: bool = False) -> Found:
+        known = self.linear.grid.contains(positions)
+        return Found((self.linear if linearly else self.cubic).sample(positions), known, torch.zeros_like(known))
+
+    def blank_at(self, positions: Tensor) -> Tensor:
+        """Whether tissue for which the plan has no dose has none here either. In the plan's cloud it never has."""
+        return torch.ones(positions.shape[:-1], dtype=torch.bool, device=positions.device)
+
+
+@dataclass(frozen=True, eq=False)
+class RecalculatedCloud:
+    """A dose that was computed on the day's CBCT. Where it says nothing, the planned cloud stands in."""
+
+    day: Cloud  # in the CBCT's frame
+    said: Volume
+    to_scan: RigidTransform
+    planned: Cloud
+
+    @classmethod
+    def of(
+        cls, dose: Volume, to_scan: RigidTransform, field: DisplacementField, imaged: Volume, depth: Volume, plan: Cloud
+    ) -> RecalculatedCloud:
+        """Beyond the CBCT's field of view there was no patient to compute on, so a zero there is no dose."""
+        positions = to_scan.inverse()(dose.grid.points(dose.device))
+        seen, tissue = imaged.sample(positions) > 0.999, 2 * positions - field(positions)
+        # The field of view is known only to a few millimetres, and its rim may be blank.
+        day = Cloud.of(dose, (depth.sample(tissue) > SKIN_MM) & _eroded(seen, dose, 2 * SKIN_MM))
+        return cls(day, Volume((seen | (dose.values > 0)).float(), dose.grid), to_scan, plan)
+
+    def at(self, positions: Tensor, linearly: bool = False) -> Found:
+        there, planned = self.to_scan(positions), self.planned.at(positions, linearly)
+        said = self.said.sample(there, 0.0) > 0.5
+        return Found(torch.where(said, self.day.at(there, linearly).gray, planned.gray), said | planned.known, said)
+
+    def blank_at(self, positions: Tensor) -> Tensor:
+        return self.day.blank.sample(self.to_scan(positions), 1.0) > 0
+
+
+def depth_in(body: Volume) -> Volume:
+    depth = ndimage.distance_transform_edt(body.numpy() > 0.5, sampling=body.grid.spacing[::-1])
+    return Volume.from_numpy(depth, body.grid, body.device)
+
+
+def _eroded(mask: Tensor, like: Volume, mm: float) -> Tensor:
+    return mask if mask.all() else depth_in(Volume(mask.float(), like.grid)).values > mm

@@ -1,0 +1,109 @@
+"""A course followed fraction by fraction: its most likely dose, and sampled courses beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dicomnode.dose import radiobiology
+from dicomnode.dose.accumulation import Accumulation, Day
+from dicomnode.dose.bands import PERCENTILES, POINTS, Band, Probe
+from dicomnode.dose.dvh import Region
+from dicomnode.dose.tissue import Tissue
+from dicomnode.dose.variation import Variation
+from dicomnode.geometry.volume import Volume
+
+VOXELS_AT_ONCE = 20_000_000  # times samples
+MOST_POOLS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Of one ROI."""
+
+    region: Region
+    alpha_beta_gy: float
+    history: list[Band] = field(default_factory=list)  # after each delivered fraction
+    bands: dict[str, Band] = field(default_factory=dict)  # counted, projected, and eqd2 and bed of each
+
+
+@dataclass(frozen=True, eq=False)
+class CourseDose:
+    """Over the fractions that are counted: those delivered or, if their number is unknown, all."""
+
+    dose: Volume
+    squares: Volume  # the sum of the fractions' squared doses
+    shares: dict[str, Volume]  # the means of `Day.shares`
+    outcomes: list[Outcome]
+
+
+def follow_course(
+    accumulation: Accumulation,
+    variation: Variation,
+    regions: Sequence[Region],
+    alpha_beta_gy: Sequence[float],
+    generator: torch.Generator,
+) -> CourseDose:
+    """The regions are those with some part in the dose grid."""
+    schedule, planned, grid = accumulation.schedule, accumulation.per_fraction, accumulation.plan.grid
+    probes = [Probe.of(region, planned, generator) for region in regions]
+    outcomes = [Outcome(*pair) for pair in zip(regions, alpha_beta_gy, strict=True)]
+    plans = [region.dvh(planned) for region in regions]
+    points = torch.cat([planned.values.new_empty(0, 3), *(probe.points for probe in probes)])
+    tissue = Tissue(points, accumulation, variation.lattice, variation.count)
+
+    # The sums of the doses and of their squares: most likely on the grid, and sampled at the probes.
+    likely, sampled = planned.values.new_zeros(2, *grid.shape), points.new_zeros(2, len(points), variation.count)
+    shares: dict[str, Tensor] = {}
+    for done, (day, errors) in enumerate(zip(accumulation.days(), variation, strict=True), 1):
+        for sums, dose in ((likely, day.dose.values), (sampled, tissue.received(day, errors))):
+            sums[0] += dose
+            sums[1].addcmul_(dose, dose)
+        if done <= schedule.total:
+            shares = {name: shares.get(name, 0.0) + where / schedule.total for name, where in day.shares.items()}
+        if done == schedule.total:
+            counted = likely.clone()
+        stages = [name for name, at in (("counted", schedule.total), ("projected", schedule.planned)) if at == done]
+        in_history = done <= (schedule.delivered or 0)
+        for k, (probe, outcome) in enumerate(zip(probes, outcomes, strict=True) if stages or in_history else ()):
+            own, ratio = sampled[:, k * POINTS : (k + 1) * POINTS], outcome.alpha_beta_gy
+            band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), own[0])
+            if in_history:
+                outcome.history.append(band)
+            if stages:
+                plan = probe.region.dvh(Volume(radiobiology.bed(planned.values, planned.values**2, ratio), grid))
+                effect = Volume(radiobiology.bed(likely[0], likely[1], ratio), grid)
+                bed = probe.band(plan.scaled(done), effect, radiobiology.bed(own[0], own[1], ratio))
+                for stage in stages:
+                    outcome.bands.update(
+                        {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}
+                    )
+    means = {name: Volume(share, grid) for name, share in shares.items()}
+    return CourseDose(Volume(counted[0], grid), Volume(counted[1], grid), means, outcomes)
+
+
+def voxel_bounds(accumulation: Accumulation, variation: Variation, likely: Volume) -> tuple[Volume, Volume]:
+    """The 95% interval of the counted dose in each voxel, widened where needed to hold the most likely dose.
+
+    Following every fraction in every voxel would take too long. So consecutive fractions are pooled, and each
+    pool's mean error acts on its middle fraction.
+    """
+    schedule, errors = accumulation.schedule, iter(variation)
+    pools: list[tuple[int, Day, Tensor]] = []
+    for run in np.array_split(np.arange(schedule.total), min(schedule.total, MOST_POOLS)):
+        mean = sum((next(errors) for _ in run), likely.values.new_zeros(())) / len(run)
+        pools.append((len(run), accumulation.day(schedule.images[run[len(run) // 2]]), mean))
+    points, centre = likely.grid.points(likely.device).reshape(-1, 3), likely.values.flatten()
+    bounds = torch.stack([centre, centre])
+    near_body = accumulation.body.resampled_to(likely.grid, 4.0).values.flatten() > 0.01
+    for part in near_body.nonzero()[:, 0].split(VOXELS_AT_ONCE // variation.count):
+        tissue, doses = Tissue(points[part], accumulation, variation.lattice, variation.count), centre[part, None]
+        for count, day, error in pools:
+            doses = doses + count * (tissue.received(day, error) - day.dose.values.flatten()[part, None])
+        bounds[:, part] = bounds.new_tensor(np.percentile(doses.cpu().numpy(), PERCENTILES, axis=1, method="weibull"))
+    low, high = bounds[0].minimum(centre).clamp(min=0), bounds[1].maximum(centre)
+    return Volume(low.view(likely.grid.shape), likely.grid), Volume(high.view(likely.grid.shape), likely.grid)

@@ -1,0 +1,96 @@
+"""One CBCT of a course: its registration, and the dose that was recalculated on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from dicomnode.dicom.cbcts import DailyImage
+from dicomnode.dicom.course import Course
+from dicomnode.dicom.ct import read_ct
+from dicomnode.dicom.recalculated import Recalculated
+from dicomnode.dicom.reg import read_match
+from dicomnode.dicom.rtdose import read_dose
+from dicomnode.dicom.writing import fingerprint
+from dicomnode.errors import Refusal
+from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.geometry.volume import Volume
+from dicomnode.pipelines.alignment import Alignment
+from dicomnode.pipelines.fraction_store import Fraction, FractionStore
+from dicomnode.pipelines.result import digests
+from dicomnode.pipelines.settings import Settings
+from dicomnode.registration.images import Reference
+
+# The most that a recalculated dose may differ from the planned, as a factor, by whether its fractions are stated.
+LARGEST_FACTOR = {True: 2.5, False: 1.3}
+
+
+def register_fraction(
+    course: Course,
+    image: DailyImage,
+    reference: Reference,
+    structures: Sequence[Structure],
+    settings: Settings,
+    store: FractionStore | None,
+) -> Fraction:
+    """Depends on no other CBCT, so neither the order of arrival nor a later one can change it."""
+    device, frames = reference.image.device, (course.ct.frame, image.series.frame)
+    inputs = [*course.ct.images, course.structure_set, *image.inputs]
+    key, judge = fingerprint(digests(inputs), settings.of("register"), device.type), partial(_judge, image, settings)
+    try:
+        if store and key in store:
+            fraction = store.get(key, device)
+            judge(fraction.facts["doubts"])
+            return fraction
+        to_scan, position = None, "rigid match, which assumes ideal setup"
+        if image.match:
+            to_scan, position = read_match(image.match, *frames), "REG"
+        elif image.positioned:
+            to_scan, position = RigidTransform.identity(*frames), "already in the planning frame"
+        seed = settings.seed * 2**20 + image.day.toordinal()
+        alignment = Alignment.of(reference, read_ct(image.series), to_scan, settings, seed, judge)
+        moved = alignment.propagate(structures)
+    except Refusal as refusal:
+        raise Refusal(f"{image.series.name} (series {image.series.uid}): {refusal}", refusal.waiver) from refusal
+    objects = alignment.objects(moved, course.ct, image.series, key)
+    facts = {"date": str(image.day), "position": position, **alignment.facts, "cut_off": moved.cut_off}
+    fraction = Fraction(alignment.posterior, objects, facts | {"registration_uid": str(objects[0].SOPInstanceUID)})
+    if store is None:
+        return fraction
+    store.put(key, fraction)
+    return store.get(key, device)
+
+
+def _judge(image: DailyImage, settings: Settings, doubts: list[str]) -> None:
+    if doubts and (waiver := f"registration:{image.series.uid}") not in settings.accepted:
+        raise Refusal(
+            f"The registration fails its checks. {' '.join(doubts)} Check the CBCT and its REG. Leave them out, or "
+            "count the fraction all the same (--accept-registration with the series' UID, or release).",
+            waiver,
+        )
+
+
+def read_recalculated(dose: Recalculated, planned_fractions: int, like: Volume) -> Volume:
+    """One fraction's, in the CBCT's frame."""
+    whole = read_dose(dose.parts).to(like.device)
+    return Volume(whole.values / (dose.fractions or planned_fractions), whole.grid)
+
+
+def check_recalculated(image: DailyImage, dose: Volume, planned: Volume, to_scan: RigidTransform) -> float:
+    """The ratio of two doses of one fraction, within half of the planned maximum. Anatomy cannot change it much."""
+    assert image.dose is not None
+    hot = planned.values >= planned.values.max() / 2
+    found = dose.sample(to_scan(planned.grid.points(planned.device)[hot]), 0.0)
+    name = f"The dose recalculated on {image.series.name} ({image.dose.parts[0].uid})"
+    if not (found > 0).any():
+        raise Refusal(f"{name} has no dose where the plan's is high. Export it again, or leave it out.")
+    ratio = float(found.sum() / planned.values[hot][found > 0].sum())
+    if not 1 / (limit := LARGEST_FACTOR[image.dose.stated]) <= ratio <= limit:
+        count = f"{image.dose.fractions} fractions" if image.dose.fractions else "the whole course"
+        raise Refusal(
+            f"{name} is {ratio:.2g} times the planned dose, if it is for {count}, as "
+            f"{'its objects say' if image.dose.stated else 'was assumed'}. Send it with the plan that gives its "
+            "number of fractions, or as the dose of one session, or leave it out."
+        )
+    return ratio

@@ -1,0 +1,92 @@
+"""Structures on the scan: the probability of each voxel, from the inverses of the sampled deformations."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.sampling import Interpolation
+from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.transforms import DisplacementField
+from dicomnode.geometry.volume import Volume
+from dicomnode.registration.images import Scan
+from dicomnode.registration.posterior import Posterior
+
+MOST_SAMPLES = 63
+MAP_MM, LATTICE_MM = 1.0, 8.0
+AT_ONCE = 10_000
+
+
+class Propagation:
+    """Nothing is drawn beyond the scan's field of view."""
+
+    def __init__(self, posterior: Posterior, field: DisplacementField, scan: Scan) -> None:
+        self._posterior, self._scan, to_scan = posterior, scan, posterior.to_scan
+        self.forward = field.then(to_scan)
+        low, high = scan.view.grid.box_of(scan.view.numpy() > 0)
+        grid = Grid.covering(low - 5, high + 5, field.grid.spacing, to_scan.to_frame)
+        positions = field.preimage(to_scan.inverse()(grid.points(field.device)))
+        self._backward = DisplacementField.from_positions(positions, grid, to_scan.from_frame)
+        self._lattice = Grid.covering(low, high, LATTICE_MM, to_scan.to_frame)
+
+    @cached_property
+    def _offsets(self) -> Tensor:
+        """Each sample's inverse less the mode's, shaped (sample, 3, z, y, x). Exact to first order in the error."""
+        posterior, points = self._posterior, self._lattice.points(self.forward.device).reshape(-1, 3)
+        origins = self._backward(points)
+        errors = posterior.mesh.interpolate(posterior.samples[:MOST_SAMPLES] - posterior.mode, origins)
+        offsets = self._backward(points - errors @ errors.new_tensor(posterior.to_scan.matrix[:3, :3]).T) - origins
+        return offsets.mT.reshape(-1, 3, *self._lattice.shape)
+
+    def of(self, structure: Structure) -> tuple[Structure, Volume | None]:
+        """Contoured where the probability is one half, and that probability if the scan shows any of it."""
+        image, device = self._scan.image.grid, self.forward.device
+        moved = replace(structure, planes=()).propagated(self.forward, self._backward, image)
+        if not structure.has_volume:
+            return moved, None
+        surface = self.forward(self.forward.vectors.new_tensor(structure.vertices()))
+        reach = self._reach(surface)
+        fine = structure.contouring_grid(image, torch.cat([surface - reach, surface + reach]))
+        if fine is None:
+            return moved, None
+        flat = Grid.covering(fine.low, fine.high, max(MAP_MM, fine.spacing[0]), fine.frame)
+        grid, solid = Grid(flat.x, flat.y, fine.z, fine.frame), structure.solid.to(device)
+        origins = self._backward.resampled_to(grid).positions()
+        depth = solid.sample(origins, -1.0)
+        probability, shift = (depth > 0).float(), torch.zeros_like(depth)
+
+        # Only voxels within reach of the surface can be on either side of it.
+        size, inside = 2 * np.ceil(reach / grid.spacing[::-1]).astype(int) + 1, (depth > 0).cpu().numpy()
+        doubtful = ndimage.maximum_filter(inside, size, mode="nearest") & ~ndimage.minimum_filter(inside, size)
+        seen = self._scan.view.resampled_to(grid).values > 0.5
+        where = (torch.from_numpy(doubtful).to(device) & seen).flatten().nonzero()[:, 0]
+        points, origins = grid.points(device).reshape(-1, 3), origins.reshape(-1, 3)
+        for part in where.split(AT_ONCE):
+            offsets = Interpolation(self._lattice, points[part])(self._by_node).view(len(part), 3, -1).mT
+            depths = solid.sample(origins[part, None] + offsets, -1.0)
+            probability.view(-1)[part] = (depths > 0).float().mean(1)
+            shift.view(-1)[part] = depths.median(1).values - depth.view(-1)[part]
+
+        # The median of the depths is zero where the probability is a half, and places that within a pixel.
+        median = structure.depth_on(fine, self._backward).values + Volume(shift, grid).resampled_to(fine).values
+        median = median.minimum((self._scan.view.resampled_to(fine).values - 0.5) * 100)
+        probability *= seen
+        return moved.outlining(Volume(median, fine), 0.0, image.z), Volume(
+            probability, grid
+        ) if probability.any() else None
+
+    @cached_property
+    def _by_node(self) -> Tensor:
+        return Interpolation.table(self._offsets.transpose(0, 1).flatten(0, 1))
+
+    def _reach(self, surface: Tensor) -> float:
+        """Three standard deviations, where the structure's surface is least certain."""
+        seen = surface[self._scan.view.sample(surface, 0.0) > 0]
+        spread = Volume(self._offsets.square().mean((0, 1)).sqrt(), self._lattice).sample(seen)
+        return 3 * float(spread.max()) if len(seen) else 0.0
