@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from scipy import ndimage, stats
+from scipy import ndimage
 
 from benchmarks.nelms import relative_errors
 from benchmarks.running import dicomnode, elastix
@@ -41,12 +41,10 @@ def one_fraction(scratch: Path) -> None:
     true = table(course / f"truth/{name}.csv")
     dicomnode("register", ct, fraction, "--points", points, "--out", scratch / "fraction")
     found = table(scratch / "fraction/points.csv")
-    error, covariance = found[:, :3] - true, found[:, [3, 4, 5, 4, 6, 7, 5, 7, 8]].reshape(-1, 3, 3)
-    held = np.einsum("ni,nij,nj->n", error, np.linalg.inv(covariance), error) < stats.chi2.ppf(0.95, 3)
     np.savetxt(scratch / "match.txt", to_cbct)
     elastix(ct, fraction / "cbct", scratch / "peer.mha", "--to-cbct", scratch / "match.txt")
     theirs = mean_distance(scoring.moved(to_cbct, through_field(scratch / "peer.mha", table(points))), true)
-    print(f"Fraction 2: ours {mean_distance(error, 0):.2f} mm, elastix {theirs:.2f} mm; in ellipsoid {held.mean():.1%}")
+    print(f"Fraction 2: ours {mean_distance(found[:, :3], true):.2f} mm, elastix {theirs:.2f} mm")
 
 
 def popi(scratch: Path) -> None:
@@ -66,6 +64,14 @@ def popi(scratch: Path) -> None:
         "elastix": mean_distance(through_field(scratch / "peer.mha", table(inhale)), table(exhale)),
     }
     print("POPI landmarks:", ", ".join(f"{name} {error:.2f} mm" for name, error in errors.items()))
+    for phase in (10, 0, 20, 30, 80, 90):
+        start, out = data / f"landmarks/{phase:02d}.csv", scratch / ("pair" if phase == 10 else f"pair_{phase}")
+        if phase != 10:
+            dicomnode("register", data / f"{phase:02d}", data / "60", "--points", start, "--out", out)
+        found = table(out / "points.csv")
+        held = ", ".join(f"{scoring.in_ellipsoids(found, table(exhale), level):.0%}" for level in (0.5, 0.95))
+        error, spread = mean_distance(found[:, :3], table(exhale)), np.sqrt(found[:, [3, 6, 8]].sum(1)).mean()
+        print(f"POPI {phase}% to 60%: error {error:.2f} mm, predicted {spread:.2f} mm; in 50%, 95% ellipsoids: {held}")
 
 
 def pancreas(scratch: Path) -> None:

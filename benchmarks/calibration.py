@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 from benchmarks.fit_discrepancy import TRAINING, fit
-from benchmarks.known_courses import ANATOMIES, HARD, SMOOTH, WEEKLY, Known, registered
+from benchmarks.known_courses import ANATOMIES, FRESH, HARD, SMOOTH, WEEKLY, Known, registered
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.header import silence_pydicom
@@ -29,6 +29,7 @@ from dicomnode.registration.images import Reference
 from dicomnode.registration.posterior import Posterior
 
 METRICS = ("Dmean", "D95%", "D2%")
+KINDS = {"Smooth": SMOOTH, "Non-smooth": HARD, "Fresh": FRESH, "6 of 30 imaged": [WEEKLY]}
 FIRST_DAY = datetime.date(2026, 1, 5)  # the independent simulator's fraction n is n days after
 
 
@@ -85,13 +86,13 @@ def main() -> None:
     points, doses = defaultdict(list), defaultdict(list)
     for anatomy in ANATOMIES:
         model = fit([known for known in TRAINING if known.anatomy != anatomy])
-        for known in (known for known in [*SMOOTH, *HARD, WEEKLY] if known.anatomy == anatomy):
+        for known in (known for known in [*SMOOTH, *HARD, *FRESH, WEEKLY] if known.anatomy == anatomy):
             found = (registered(known, fraction) for fraction in known.fractions)
             posteriors = [
                 each.draws.calibrated(each.likely, model, torch.Generator().manual_seed(k))
                 for k, each in enumerate(found)
             ]
-            kind = "6 of 30 imaged" if known is WEEKLY else "Non-smooth" if known.hard else "Smooth"
+            kind = next(name for name, courses in KINDS.items() if known in courses)
             rows = list(point_rows(known, posteriors))
             for name in (kind, f"{kind}: {known.name}"):
                 points[name] += rows

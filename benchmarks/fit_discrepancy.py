@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
@@ -13,14 +12,15 @@ from torch import Tensor
 from benchmarks.known_courses import COARSE, HARD, SMOOTH, Known, registered
 from dicomnode.pipelines.models import save_model
 from dicomnode.registration.clues import CLUES
-from dicomnode.registration.discrepancy import CORRELATION_MM, EVERYWHERE, Discrepancy
+from dicomnode.registration.discrepancy import CORRELATION_MM, EVERYWHERE, Discrepancy, along
 from tests.real_data import ROOT
 
 TRAINING = [*SMOOTH, *HARD, *COARSE]
-FREEDOM, SHRINKAGE = 10.0, 0.005
+FREEDOM, SHRINKAGE = 10.0, 0.01
 # True errors have heavier tails than a Gaussian's, so no ellipsoids can hold both 50% and 95% of them.
-# Each level with the share that is aimed for, and the miss that costs as much as MISS of the log likelihood.
-AIMS, MISS = ((0.5, 0.545, 0.05), (0.95, 0.925, 0.025)), 0.1
+# These are the shares aimed for. Non-smooth kinds differ so much that one not yet seen needs a margin.
+AIMS = {"smooth": (0.515, 0.928), "other": (0.6, 0.95)}
+LEVELS, TOLERANCES, MISS = (0.5, 0.95), (0.05, 0.025), 0.3  # a miss of one tolerance costs this much log likelihood
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,16 @@ class Errors:
     shares: Tensor  # (point, 4)
     clues: Tensor  # (point, 4, clue)
     posterior: Tensor  # (point, 4 * 4, 3 * 3): the covariances between the nodes
+    pulled: Tensor  # the same, of the term along the pull
     smooth: Tensor  # (point, 4, 4): their correlations in a smooth field
 
     def covariance(self, model: Discrepancy) -> Tensor:
-        a, b, c = (model.sizes(self.clues) * self.shares[..., None]).unbind(-1)
-        a, b, c = (size[:, :, None] * size[:, None] for size in (a, b, c))
+        a, b, c, d = (model.sizes(self.clues) * self.shares[..., None]).unbind(-1)
+        a, b, c, d = (size[:, :, None] * size[:, None] for size in (a, b, c, d))
         anywhere = (b * (EVERYWHERE + (1 - EVERYWHERE) * self.smooth)).sum((1, 2))[:, None]
         sliding = (c * self.smooth).sum((1, 2))[:, None] * torch.tensor([0, 0, 1])
-        return (a.flatten(1)[..., None] * self.posterior).sum(1).view(-1, 3, 3) + torch.diag_embed(anywhere + sliding)
+        full = a.flatten(1)[:, None] @ self.posterior + d.flatten(1)[:, None] @ self.pulled
+        return full.view(-1, 3, 3) + torch.diag_embed(anywhere + sliding)
 
     def whitened(self, model: Discrepancy) -> tuple[Tensor, Tensor]:
         """The errors in standard deviations, and half the log determinants."""
@@ -51,13 +53,15 @@ class Errors:
 def errors_of(known: Known, fraction: int) -> Errors:
     found = registered(known, fraction)
     likely, points = found.likely, found.points[:500]
-    error = likely.to_scan.inverse()(found.true[:500] - likely.locate(points)[0] + likely.to_scan(0 * points))
+    error = likely.to_scan.inverse()(found.true[:500]) - likely.to_scan.inverse()(likely.locate(points)[0])
     nodes, shares = likely.mesh.locate(points)
     nodes = likely.mesh.filled(torch.arange(likely.mesh.count)[:, None])[nodes, 0]
     deviations, places = found.draws.deviations[:, nodes], likely.mesh.nodes.points().reshape(-1, 3)[nodes]
     posterior = torch.einsum("spai,spbj->pabij", deviations, deviations).reshape(-1, 16, 9) / len(deviations)
     smooth = (-((torch.cdist(places, places) / CORRELATION_MM) ** 2) / 2).exp()
-    return Errors(error, shares, found.draws.clues[nodes], posterior, smooth)
+    roots = along(likely.mesh, found.draws.pull)[nodes]
+    pulled = torch.einsum("paik,pbjk,pab->pabij", roots, roots, smooth).reshape(-1, 16, 9)
+    return Errors(error, shares, found.draws.clues[nodes], posterior, pulled, smooth)
 
 
 def fit(courses: Sequence[Known]) -> Discrepancy:
@@ -66,9 +70,10 @@ def fit(courses: Sequence[Known]) -> Discrepancy:
     data = Errors(*(torch.cat(field) for field in zip(*(vars(errors).values() for _, errors in parts), strict=True)))
     kinds = [("coarse",) if known.voxel_mm else (known.anatomy, bool(known.hard)) for known, _ in parts]
     group = torch.cat([torch.full((len(e.error),), kinds.index(k)) for k, (_, e) in zip(kinds, parts, strict=True)])
+    aims = torch.tensor([AIMS["smooth" if parts[k][0] in SMOOTH else "other"] for k in group.unique()])
     every = data.clues.flatten(0, 1)
     mean, deviation, limits = every.mean(0), every.std(0), every.quantile(torch.tensor([0.001, 0.999]), dim=0)
-    weights, offsets = torch.zeros(len(CLUES), 3), torch.tensor([-0.7, -2.5, -2.0])
+    weights, offsets = torch.zeros(len(CLUES), 4), torch.tensor([-0.5, -2.5, -2.5, 0.0])
 
     def model() -> Discrepancy:
         raw = weights / deviation[:, None]
@@ -79,10 +84,9 @@ def fit(courses: Sequence[Known]) -> Discrepancy:
         white, half_log = data.whitened(model())
         squared = white.square().sum(1)
         total = (half_log + (FREEDOM + 3) / 2 * (squared / FREEDOM).log1p()).mean() + SHRINKAGE * weights.square().sum()
-        for level, aim, scale in AIMS:
-            held = torch.sigmoid((np.log(stats.chi2.ppf(level, 3)) - squared.log()) / 0.1)
-            shares = torch.stack([held[group == each].mean() for each in group.unique()])
-            total = total + miss * ((shares - aim) / scale).square().mean()
+        held = torch.sigmoid((torch.tensor(stats.chi2.ppf(LEVELS, 3)).log() - squared.log()[:, None]) / 0.1)
+        shares = torch.stack([held[group == each].mean(0) for each in group.unique()])
+        total = total + miss * ((shares - aims) / torch.tensor(TOLERANCES)).square().mean(0).sum()
         total.backward()
         return total
 

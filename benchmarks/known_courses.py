@@ -53,6 +53,18 @@ COARSE = [
     Known(known.anatomy, known.options, known.hard, (2,), voxel_mm)
     for known, voxel_mm in zip([*SMOOTH[::2], *HARD[::2], HARD[5]], (3, 5, 4, 4, 5, 3.5, 5), strict=True)
 ]
+# Other seeds and sizes of deformation, which had no part in choosing the method's form.
+FRESH = [
+    Known(anatomy, ("--seed", seed, "--scale", scale, "--cbcts", "2", *more), fractions=(1, 2))
+    for anatomy, seed, scale, *more in (
+        ("head_neck", "5", "1.6"),
+        ("head_neck", "6", "0.6", "--zero-outside"),
+        ("lung", "13", "1.6", "--zero-outside"),
+        ("lung", "14", "0.6"),
+        ("pancreas", "23", "1.6", "--zero-outside"),
+        ("pancreas", "24", "0.6"),
+    )
+]
 WEEKLY = Known("head_neck", ("--seed", "3", "--cbcts", "30"), fractions=(1, 6, 11, 16, 21, 26))
 
 

@@ -40,7 +40,7 @@ def test_a_point_that_no_image_shows_is_less_certain(course, register):
     course.add_cbct()
     found, _ = register(course.folder / "ct", course.folder / "day_0", np.array([[0, 0, 0], [0, 0, 200]]))
     assert 0 < found[0, 3] < 1
-    assert found[1, 3] == pytest.approx(9)
+    assert found[1, 3] == pytest.approx(2.5**2)
 
 
 @pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd", ".mha"])

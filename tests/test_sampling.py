@@ -1,6 +1,7 @@
 """The samplers against posteriors that are known in closed form, and against each other."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from dicomnode.pipelines.models import load_discrepancy
 from dicomnode.registration.cholesky import Cholesky
 from dicomnode.registration.convergence import Convergence, diagnose
 from dicomnode.registration.density import Density
-from dicomnode.registration.elastic import Draws, ElasticRegistration
+from dicomnode.registration.elastic import ElasticRegistration
 from dicomnode.registration.images import Reference, Scan
 from dicomnode.registration.mesh import Mesh
 from dicomnode.registration.samplers import hamiltonian
@@ -94,9 +95,8 @@ def test_the_likelihoods_kernel_gives_what_its_torch_twin_gives_and_the_gradient
 
 def test_no_sample_has_a_folded_element_however_wide_the_posterior(registration):
     draws, mesh = registration.draw("laplace", 16, seeded()), registration.likely.mesh
-    wide = Draws(
-        40 * draws.deviations / draws.deviations.std() / load_discrepancy().sizes(draws.clues)[:, :1], draws.clues, None
-    )
+    size = draws.deviations.std() * load_discrepancy().sizes(draws.clues)[:, :1]
+    wide = replace(draws, deviations=40 * draws.deviations / size)
     assert mesh.volume_ratios(wide.deviations).min() < 0
     assert mesh.volume_ratios(wide.calibrated(registration.likely, load_discrepancy(), seeded()).samples).min() > 0
 

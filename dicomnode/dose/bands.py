@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dicomnode.dose.dvh import METRICS, Dvh, Region
+from dicomnode.dose.dvh import BINS, METRICS, Dvh, Region
 from dicomnode.geometry.volume import Volume
 
 PERCENTILES = (2.5, 97.5)
@@ -61,7 +61,9 @@ class Probe:
         least, most, *drawn = (centre + found[1:] - found[0]).clip(0)
         # Weibull positions: with few samples the default ones give an interval that is too narrow.
         low, high = np.percentile(drawn, PERCENTILES, axis=0, method="weibull")
-        low, high = np.minimum(low, centre), np.maximum(high, centre)
+        # On a plateau all samples agree, but no DVH is finer than half of one of its bins.
+        resolution = whole.dose_gy[-1] / (2 * BINS)
+        low, high = (np.minimum(low, centre) - resolution).clip(0), np.maximum(high, centre) + resolution
         bounds = {"low": low, "high": high, "min": np.minimum(least, low), "max": np.maximum(most, high)}
         return Band(whole, {"planned": _row(planned), "likely": centre, **bounds})
 

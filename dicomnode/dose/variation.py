@@ -12,7 +12,7 @@ from dicomnode.dose.accumulation import Accumulation
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.noise import SmoothNoise
 from dicomnode.geometry.sampling import resample
-from dicomnode.registration.posterior import UNSEEN_CORRELATION_MM, UNSEEN_MM
+from dicomnode.registration.posterior import UNSEEN_CORRELATION_MM, UNSEEN_MM, unseen_variance
 
 LATTICE_MM, MOST_NODES = 10.0, 30_000
 # The stated prior for a day without a CBCT, along each axis. It counts as much as two differences between CBCTs.
@@ -62,6 +62,14 @@ class Variation:
         weight = PRIOR_DIFFERENCES * near[4] + 1e-6
         return shift.sqrt(), ((weight * DEFORMATION_MM**2 + near[:3]) / (weight + near[3])).sqrt()
 
+    def _lasting_mm(self, daily_mm: Tensor) -> Tensor:
+        """Beyond the CBCTs, along each axis: half from the stated prior, and half from what they show elsewhere."""
+        prior = UNSEEN_MM**2 - SHIFT_MM**2 - DEFORMATION_MM**2
+        seen = self._inside * (self._imaged > 0.99).all(0)
+        squares = (self._modes.mean(0) ** 2 - daily_mm**2 / len(self._modes)) * seen
+        shown = (squares.sum((1, 2, 3), keepdim=True) + 1e-6 * prior) / (seen.sum() + 1e-6)
+        return ((prior + shown.clamp(min=0)) / 2).sqrt()
+
     def _registration_error(self, number: int) -> Tensor:
         posterior = self._accumulation.posteriors[number]
         errors = resample(posterior.deviations().flatten(0, 1), posterior.mesh.nodes, self.lattice)
@@ -71,11 +79,13 @@ class Variation:
         """For every planned fraction in turn."""
         schedule, device, generator = self._accumulation.schedule, self._modes.device, self._generator
         # One planning CT and one algorithm serve all CBCTs, so a part of their error never averages out. It is
-        # drawn as their errors are, from other samples. Nor does the error in anatomy that no CBCT shows.
+        # drawn as their errors are, from other samples. Nor does a lasting change where no CBCT shows it.
         used = sorted(set(schedule.images))
         common = sum((self._imaged[k] * self._registration_error(k) for k in used), torch.zeros((), device=device))
         common = (common / (self._imaged[used].square().sum(0) + 1e-6).sqrt()).roll(self.count // 2, 0)
-        unseen = UNSEEN_MM * SmoothNoise(self.lattice, UNSEEN_CORRELATION_MM, device).draw(self.count, generator)
+        far = SmoothNoise(self.lattice, UNSEEN_CORRELATION_MM, device)
+        daily_mm = torch.hypot(self._shift_mm, self._deformation_mm)
+        lasting = self._lasting_mm(daily_mm) * far.draw(self.count, generator)
 
         unimaged = [j for j, number in enumerate(schedule.images) if schedule.places[number] != j]
         weights, root = (self._modes.new_tensor(m) for m in _given_the_images(unimaged, schedule.places))
@@ -88,7 +98,8 @@ class Variation:
             if number != latest:
                 latest, imaged = number, self._imaged[number]
                 own = (1 - self._shared) ** 0.5 * self._registration_error(number) + self._shared**0.5 * common
-                error = imaged * own + (1 - imaged**2).clamp(min=0).sqrt() * unseen
+                unseen = lasting + daily_mm * far.draw(self.count, generator)
+                error = imaged * own + unseen_variance(imaged).sqrt() * unseen
             if fraction not in unimaged:
                 yield error
                 continue

@@ -14,17 +14,12 @@ def clues(mode: Mode, deviations: Tensor, voxel_mm: float) -> Tensor:
     mesh, likelihood, u = mode.points.mesh, mode.likelihood, mode.displacement
     free = torch.from_numpy(mesh.free).to(mesh.device)
 
-    def near(values: Tensor, mm: float) -> Tensor:
-        weighted = torch.cat([values, torch.ones_like(values[:, :1])], dim=1) * free[:, None]
-        sums = resample(weighted.T.reshape(-1, *mesh.nodes.shape), mesh.nodes, mesh.nodes, mm).flatten(1).T
-        return sums[:, :-1] / (sums[:, -1:] + 1e-9)
-
     # What is left of the displacement once its affine part is out, and twice what is smooth over 10 mm.
     places = mesh.nodes.points(mesh.device).reshape(-1, 3)
     places = torch.cat([places - places.mean(0), torch.ones_like(places[:, :1])], dim=1).double()
     kinks = u - (places @ torch.linalg.pinv(places[free]) @ u[free].double()).float()
     for _ in range(2):
-        kinks = kinks - near(kinks, 10.0)
+        kinks = kinks - mesh.smoothed(kinks, 10.0)
     kinks = kinks.square().sum(1, keepdim=True) + 0.02**2
 
     slope = mesh.deformation_gradients(u) - torch.eye(3, device=u.device)
@@ -38,6 +33,6 @@ def clues(mode: Mode, deviations: Tensor, voxel_mm: float) -> Tensor:
         torch.full_like(total, voxel_mm),
         mesh.mean_at_nodes(mode.temperature.log()).exp(),
         (strain + 0.02**2).sqrt(),
-        *(near(kinks, mm)[:, 0].sqrt() for mm in (10.0, 40.0)),
+        *(mesh.smoothed(kinks, mm)[:, 0].sqrt() for mm in (10.0, 40.0)),
     )
     return torch.stack(sizes, dim=1).clamp(min=1e-3).log()

@@ -21,10 +21,9 @@ from dicomnode.registration.density import Density
 from dicomnode.registration.discrepancy import Discrepancy
 from dicomnode.registration.images import Reference, Scan
 from dicomnode.registration.mode import Mode, find_mode
-from dicomnode.registration.posterior import Posterior
+from dicomnode.registration.posterior import FADE_MM, Posterior
 from dicomnode.registration.samplers import Sampler
 
-FADE_MM = 30.0
 FIELD_MM = 4.0
 
 
@@ -35,11 +34,12 @@ class Draws:
     deviations: Tensor  # (sample, node, 3), from the mode
     clues: Tensor
     convergence: Convergence | None  # of chains
+    pull: Tensor  # (node, 3): the Newton step from the mode under the images' force alone
 
     def calibrated(self, likely: Posterior, discrepancy: Discrepancy, generator: torch.Generator) -> Posterior:
         """The mode, with samples that include the discrepancy. None of them has a folded element."""
         mesh, mode = likely.mesh, likely.mode
-        errors = discrepancy.errors(mesh, self.deviations, self.clues, generator)
+        errors = discrepancy.errors(mesh, self.deviations, self.pull, self.clues, generator)
         samples = mode + mesh.filled(torch.stack([mesh.without_folds(mode, error) for error in errors]))
         return Posterior(mesh, mode, samples, likely.imaged, likely.to_scan)
 
@@ -84,10 +84,12 @@ class ElasticRegistration:
         return Checks.of(self.field, self.reference, self.likely.imaged, self.mode.likelihood.correlation())
 
     def draw(self, sampler: Sampler, count: int, generator: torch.Generator) -> Draws:
-        samples, convergence = Density.at(self.mode, generator).sample(sampler, count, generator)
+        density = Density.at(self.mode, generator)
+        samples, convergence = density.sample(sampler, count, generator)
         voxel_mm = max(float(np.cbrt(side.image.grid.spacing.prod())) for side in (self.reference, self.scan))
         deviations = samples - self.mode.displacement
-        return Draws(deviations, clues(self.mode, deviations, voxel_mm), convergence)
+        pull = density.factor.solve(self.mode.prior(self.mode.displacement[None])[1][0])
+        return Draws(deviations, clues(self.mode, deviations, voxel_mm), convergence, pull)
 
 
 def field_grid(reference: Reference) -> Grid:

@@ -124,6 +124,12 @@ class Mesh:
     def mean_at_nodes(self, by_cube: Tensor) -> Tensor:
         return self.sum_at_nodes(by_cube[:, None, None].expand(-1, 8, 1))[:, 0] / self.cubes_at_nodes.clamp(min=1)
 
+    def smoothed(self, values: Tensor, sigma_mm: float) -> Tensor:
+        """Gaussian means of (node, channel) values, over the solid's nodes alone."""
+        weighted = torch.cat([values, torch.ones_like(values[:, :1])], dim=1) * (self.cubes_at_nodes > 0)[:, None]
+        sums = resample(weighted.T.reshape(-1, *self.nodes.shape), self.nodes, self.nodes, sigma_mm).flatten(1).T
+        return sums[:, :-1] / (sums[:, -1:] + 1e-9)
+
     def locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The four nodes around each of (n, 3) points, and their weights. Beyond the lattice, its surface's."""
         cubes = points.new_tensor(self.nodes.shape[::-1]) - 1

@@ -27,7 +27,7 @@ SHEAR_PER_MM3 = 0.004  # of soft tissue, at an elastic temperature of 1
 # Stiffness against soft tissue's, by Hounsfield units: gas, lung, soft tissue and bone.
 TISSUES = ((-1000, 0.15), (-930, 0.15), (-880, 0.4), (-500, 0.4), (-150, 1.0), (120, 1.0), (300, 4.0))
 TEMPERATURES = (0.02, 20.0)  # the least and the most
-LOCAL_MM = 10.0  # sigma of the window in which the elastic temperature is estimated
+LOCAL_MM = 12.0  # sigma of the window in which the elastic temperature is estimated
 LOCAL_PRIOR = 0.1  # the weight there of the whole mesh's estimate, against that of an average window
 
 
@@ -51,7 +51,9 @@ def find_mode(
 ) -> Mode:
     """`patient` is 1 in what the mesh must cover."""
     volume_mm3 = float(patient.values.sum()) * patient.grid.spacing.prod()
-    finest_mm = mesh_mm or max(FINEST_MESH_MM, float(np.cbrt(1.25 * volume_mm3 / MOST_CUBES)))
+    usual_mm = max(FINEST_MESH_MM, float(np.cbrt(1.25 * volume_mm3 / MOST_CUBES)))
+    finest_mm = mesh_mm or usual_mm
+    detail_mm = min(finest_mm, 1.5 * usual_mm)  # a coarse mesh still needs sharp images
     if volume_mm3 / finest_mm**3 > 3 * MOST_CUBES:
         raise Refusal(
             f"A mesh of {finest_mm:g} mm is too fine for what this scan shows. Give --mesh-mm "
@@ -61,11 +63,12 @@ def find_mode(
     displacement = torch.zeros(mesh.count, 3, device=mesh.device)
     temperature = Volume(torch.ones_like(patient.values), patient.grid)
     for level, (size, blur, k, rounds) in enumerate(LEVELS):
+        k = round(k * finest_mm / detail_mm)
         coarser, mesh = mesh, _covering(patient, size * finest_mm)
         carried = coarser.interpolate(coarser.filled(displacement), mesh.nodes.points(mesh.device).view(-1, 3))
         displacement = mesh.without_folds(torch.zeros_like(carried), carried)
         points, centres = Quadrature(mesh, k), Quadrature(mesh, 1).grid
-        likelihood = Likelihood(reference, scan, to_scan, points.grid, blur * finest_mm, points.in_solid(), robust)
+        likelihood = Likelihood(reference, scan, to_scan, points.grid, blur * detail_mm, points.in_solid(), robust)
         shear, temperature = SHEAR_PER_MM3 * _stiffness(points, reference), temperature.resampled_to(centres)
         for _ in range(rounds):
             prior = ElasticPrior(mesh, shear / temperature.values.flatten()[mesh.cubes])

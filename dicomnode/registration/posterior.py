@@ -12,9 +12,16 @@ from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.mesh import Mesh
 
+FADE_MM = 30.0
 # The stated prior for anatomy that no image shows: smooth, with this deviation along each axis.
-UNSEEN_MM = 3.0
+UNSEEN_MM = 2.5
 UNSEEN_CORRELATION_MM = 40.0
+
+
+def unseen_variance(imaged: Tensor) -> Tensor:
+    """The share of that prior's variance that is left when the edge's displacement is faded by `imaged`."""
+    correlation = imaged.clamp(0, 1) ** (FADE_MM**2 / (2 * UNSEEN_CORRELATION_MM**2))
+    return (1 + imaged**2 - 2 * imaged * correlation).clamp(min=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,5 +55,5 @@ class Posterior:
         turned = (self.samples - self.mode) @ points.new_tensor(self.to_scan.matrix[:3, :3]).T
         offsets = (self.mesh.interpolate(turned, part) for part in points.split(2000))
         covariance = torch.cat([torch.einsum("spi,spj->pij", offset, offset) for offset in offsets]) / len(turned)
-        seen = imaged[..., None] ** 2
-        return centres, seen * covariance + (1 - seen) * UNSEEN_MM**2 * torch.eye(3, device=points.device)
+        unseen = unseen_variance(imaged[..., None]) * UNSEEN_MM**2 * torch.eye(3, device=points.device)
+        return centres, imaged[..., None] ** 2 * covariance + unseen

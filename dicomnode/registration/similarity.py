@@ -32,6 +32,7 @@ NOISE_FLOOR_HU = 4.0
 RIM_MM = 6.0
 EDGE_MM = 0.3  # two scanners draw the same edge differently by about this much
 SOFTENING = (-0.15, 0.33)  # the least and most of a second difference that is added; a third makes a box filter
+ABSORBED = 2.0  # the fit has absorbed the smoothest part of the noise, so the residuals understate its correlation
 GAUSSIAN = 1000.0  # degrees of freedom that make the noise so
 LONGEST_CORRELATION_MM = 10.0  # residuals that agree over more than this are shading, which the offset takes
 
@@ -133,11 +134,13 @@ class Likelihood:
         self.fit = Fit(self._used, self._residual, self._gain, spread, weight)
 
     def _points_per_observation(self, seen: Tensor) -> float:
-        """Neighbouring residuals are not independent: the product of their correlation lengths along the axes."""
+        """Neighbouring points' forces are not independent: the product of their correlation lengths along the axes."""
         spread = self._freedom * self._variance
-        scores = self.dense((seen * self._residual * spread.sqrt() / (spread + self._residual**2))[:, None])[..., 0]
+        scores = self.dense(
+            (seen * self._gain * self._residual / (spread + self._residual**2))[:, None] * self._ct_slope
+        )
         power, count = float(scores.square().sum()) + 1e-12, 1.0
-        for axis, size in enumerate(scores.shape):
+        for axis, size in enumerate(self.grid.shape):
             length = 1.0
             for lag in range(1, min(size, int(LONGEST_CORRELATION_MM / self.grid.spacing[0]) + 1)):
                 agreement = float((scores.narrow(axis, lag, size - lag) * scores.narrow(axis, 0, size - lag)).sum())
@@ -145,7 +148,7 @@ class Likelihood:
                     break
                 length += 2 * agreement / power
             count *= length
-        return count
+        return count * ABSORBED
 
     def correlation(self) -> float:
         """The local correlation of the two images' detail, once shading is out, where the CT has any."""
