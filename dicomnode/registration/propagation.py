@@ -19,7 +19,8 @@ from dicomnode.registration.images import Scan
 from dicomnode.registration.posterior import Posterior
 
 MOST_SAMPLES = 63
-MAP_MM, LATTICE_MM = 1.0, 8.0
+MAP_MM, MOST_PIXELS = 1.0, 160  # the finest pixel of a map, and the most along its side
+LATTICE_MM = 8.0
 AT_ONCE = 10_000
 
 
@@ -51,23 +52,20 @@ class Propagation:
         if not structure.has_volume:
             return moved, None
         surface = self.forward(self.forward.vectors.new_tensor(structure.vertices()))
-        reach = self._reach(surface)
+        reach = self._reach.sample(surface)[:, None]
         fine = structure.contouring_grid(image, torch.cat([surface - reach, surface + reach]))
         if fine is None:
             return moved, None
-        flat = Grid.covering(fine.low, fine.high, max(MAP_MM, fine.spacing[0]), fine.frame)
+        pixel = max(MAP_MM, float(np.sqrt(np.prod((fine.high - fine.low)[:2]))) / MOST_PIXELS)
+        flat = Grid.covering(fine.low, fine.high, pixel, fine.frame)
         grid, solid = Grid(flat.x, flat.y, fine.z, fine.frame), structure.solid.to(device)
         origins = self._backward.resampled_to(grid).positions()
-        depth = solid.sample(origins, -1.0)
+        depth, seen = solid.sample(origins, -1.0), self._scan.view.resampled_to(grid).values > 0.5
         probability, shift = (depth > 0).float(), torch.zeros_like(depth)
 
-        # Only voxels within reach of the surface can be on either side of it.
-        size, inside = 2 * np.ceil(reach / grid.spacing[::-1]).astype(int) + 1, (depth > 0).cpu().numpy()
-        doubtful = ndimage.maximum_filter(inside, size, mode="nearest") & ~ndimage.minimum_filter(inside, size)
-        seen = self._scan.view.resampled_to(grid).values > 0.5
-        where = (torch.from_numpy(doubtful).to(device) & seen).flatten().nonzero()[:, 0]
+        where = (_near_the_surface(depth > 0, self._reach.resampled_to(grid)) & seen).flatten().nonzero()[:, 0]
         points, origins = grid.points(device).reshape(-1, 3), origins.reshape(-1, 3)
-        for part in where.split(AT_ONCE):
+        for part in where.split(AT_ONCE) if len(where) else ():
             offsets = Interpolation(self._lattice, points[part])(self._by_node).view(len(part), 3, -1).mT
             depths = solid.sample(origins[part, None] + offsets, -1.0)
             probability.view(-1)[part] = (depths > 0).float().mean(1)
@@ -85,8 +83,19 @@ class Propagation:
     def _by_node(self) -> Tensor:
         return Interpolation.table(self._offsets.transpose(0, 1).flatten(0, 1))
 
-    def _reach(self, surface: Tensor) -> float:
-        """Three standard deviations, where the structure's surface is least certain."""
-        seen = surface[self._scan.view.sample(surface, 0.0) > 0]
-        spread = Volume(self._offsets.square().mean((0, 1)).sqrt(), self._lattice).sample(seen)
-        return 3 * float(spread.max()) if len(seen) else 0.0
+    @cached_property
+    def _reach(self) -> Volume:
+        """Three standard deviations, along the least certain axis."""
+        return Volume(3 * self._offsets.square().mean(0).amax(0).sqrt(), self._lattice)
+
+
+def _near_the_surface(inside: Tensor, reach: Volume) -> Tensor:
+    """Voxels with both sides of a mask within their reach, which is rounded up to a power of two."""
+    mask, near = inside.cpu().numpy(), torch.zeros_like(inside)
+    if mask.any():
+        level = reach.values.clamp(min=1).log2().ceil()
+        for power in level.unique().tolist():
+            size = 2 * np.ceil(2**power / reach.grid.spacing[::-1] - 0.2).astype(int) + 1
+            both = ndimage.maximum_filter(mask, size) & ~ndimage.minimum_filter(mask, size)
+            near |= torch.from_numpy(both).to(near.device) & (level == power)
+    return near
