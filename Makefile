@@ -21,6 +21,8 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.calibration
+	$(BIN)/python -m benchmarks.samplers
 
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

@@ -41,8 +41,8 @@ def received(tmp_path_factory):
 def test_storescp_gets_the_dose_with_its_plan_and_a_structure_set_and_a_reg_for_each_cbct(received):
     (dose,), (plan,) = objects_in(received, "RTDOSE"), objects_in(received, "RTPLAN")
     registrations = {registration.SOPInstanceUID for registration in objects_in(received, "REG")}
-    assert len(registrations) == len(objects_in(received, "RTSTRUCT")) == 3
-    assert len(list(received.iterdir())) == 8
+    assert len(registrations) == len(objects_in(received, "RTSTRUCT")) == len(objects_in(received, "SEG")) == 3
+    assert len(list(received.iterdir())) == 11
     assert dose.SeriesDescription == "ACCUM 3/3 fx"
     assert dose.ReferencedRTPlanSequence[0].ReferencedSOPInstanceUID == plan.SOPInstanceUID
     assert {entry.ReferencedSOPInstanceUID for entry in dose.ReferencedSpatialRegistrationSequence} == registrations
@@ -50,10 +50,10 @@ def test_storescp_gets_the_dose_with_its_plan_and_a_structure_set_and_a_reg_for_
     assert "BeamSequence" not in plan
 
 
-def test_the_mean_point_error_of_every_fraction_is_under_1_5_mm(received):
+def test_the_mean_point_error_of_every_fraction_is_under_half_a_millimetre(received):
     couch_match_alone, ours = scoring.point_errors(simulated_course(), received).T
     assert couch_match_alone.min() > 2
-    assert ours.max() < 1.5
+    assert ours.max() < 0.5
 
 
 def test_the_dose_error_is_under_half_of_the_planned_doses(received):
@@ -61,7 +61,7 @@ def test_the_dose_error_is_under_half_of_the_planned_doses(received):
     assert ours < planned / 2
 
 
-@pytest.mark.parametrize("modality", ["RTDOSE", "RTPLAN", "RTSTRUCT", "REG"])
+@pytest.mark.parametrize("modality", ["RTDOSE", "RTPLAN", "RTSTRUCT", "REG", "SEG"])
 def test_dciodvfy_finds_no_error(received, modality):
     source = next((simulated_course() / "input/ct").iterdir())
     assert our_errors(objects_in(received, modality)[0].filename, source) == []
@@ -88,6 +88,17 @@ def test_dicompyler_reads_the_dvhs_that_the_summary_gives(received):
         assert theirs.volume == pytest.approx(ours["volume_cc"], rel=2e-3)
         assert theirs.mean == pytest.approx(ours["metrics"]["Dmean"]["delivered"], abs=0.05)
         assert theirs.statistic("D95").value == pytest.approx(ours["metrics"]["D95%"]["delivered"], abs=0.1)
+
+
+def test_the_intervals_hold_the_true_dose_and_are_narrower_than_the_plans_error(received, cli):
+    course = simulated_course()
+    true = cli("dvh", course / "truth/dose.dcm", course / "input/rtstruct.dcm", course / "input/ct", "--json").json
+    ours = json.loads(received.with_name("summary.json").read_text())["structures"]
+    for metric in ("Dmean", "D95%", "D2%"):
+        rows = [(roi["metrics"][metric], true["structures"][name]["metrics"][metric]) for name, roi in ours.items()]
+        assert np.mean([found["low"] <= value <= found["high"] for found, value in rows]) >= 0.9
+    rows = [(roi["metrics"]["Dmean"], true["structures"][name]["metrics"]["Dmean"]) for name, roi in ours.items()]
+    assert sum(found["high"] - found["low"] for found, _ in rows) / 2 < sum(abs(f["planned"] - v) for f, v in rows)
 
 
 def test_plastimatch_places_the_dose_where_we_do(received, tmp_path):

@@ -12,7 +12,7 @@ from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
 
 TARGET_GY, OTHER_GY = 10.0, 3.0
-TARGET = re.compile(r"I?[GCP]TV|ITV", re.IGNORECASE)
+TARGET = re.compile(r"I?[GCP]TV|ITV|target|tumou?r", re.IGNORECASE)  # how a target's name begins
 
 
 def bed(dose: Tensor, squares: Tensor, alpha_beta_gy: float | Tensor) -> Tensor:
@@ -33,7 +33,8 @@ def alpha_beta_of(structure: Structure, given: Mapping[str, float]) -> float:
     """Of the patterns that name it, the most specific: the one with the most plain characters."""
     if patterns := [pattern for pattern in given if names(pattern, structure)]:
         return given[max(sorted(patterns), key=lambda pattern: len(pattern) - 1.5 * len(re.findall("[*?]", pattern)))]
-    return TARGET_GY if TARGET.fullmatch(structure.kind) or TARGET.match(structure.name) else OTHER_GY
+    # The type PTV says nothing: planners give it to margins and to what is left of an organ beside the target.
+    return TARGET_GY if structure.kind in ("GTV", "CTV") or TARGET.match(structure.name) else OTHER_GY
 
 
 def alpha_beta_map(regions: Sequence[Region], given: Mapping[str, float], grid: Grid, device: torch.device) -> Tensor:

@@ -19,7 +19,7 @@ from dicomnode.registration.images import Scan
 from dicomnode.registration.posterior import Posterior
 
 MOST_SAMPLES = 63
-MAP_MM, MOST_PIXELS = 1.0, 160  # the finest pixel of a map, and the most along its side
+MAP_MM, MOST_PIXELS = 0.5, 120  # the finest pixel of a map, and the most along its side
 LATTICE_MM = 8.0
 AT_ONCE = 10_000
 
