@@ -53,6 +53,15 @@ def test_the_compiled_kernel_gives_what_its_torch_twin_gives():
     assert gradient.numpy() == pytest.approx((twins_gradient + quadratic).numpy(), abs=1e-3)
 
 
+def test_a_fold_exerts_no_force_in_the_twin_either():
+    at = noise(8)[None]
+    (twin,), (force,) = RAGGED.strained(at)
+    assert twin == np.inf
+    assert RAGGED(at)[1][0].numpy() == pytest.approx(
+        force.numpy() + RAGGED.coupling @ at[0].numpy(), rel=1e-2, abs=1e-2
+    )
+
+
 def test_the_energy_of_the_cubes_is_the_whole():
     assert float(RAGGED.energy_by_cube(noise(0.5)).sum()) == pytest.approx(energy(noise(0.5), RAGGED), rel=1e-4)
 

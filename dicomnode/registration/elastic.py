@@ -19,7 +19,7 @@ from dicomnode.registration.clues import clues
 from dicomnode.registration.convergence import Convergence
 from dicomnode.registration.density import Density
 from dicomnode.registration.discrepancy import Discrepancy
-from dicomnode.registration.images import Reference, Scan
+from dicomnode.registration.images import Reference, Scan, coarser_voxel_mm
 from dicomnode.registration.mode import Mode, find_mode
 from dicomnode.registration.posterior import FADE_MM, Posterior
 from dicomnode.registration.samplers import Sampler
@@ -86,7 +86,7 @@ class ElasticRegistration:
     def draw(self, sampler: Sampler, count: int, generator: torch.Generator) -> Draws:
         density = Density.at(self.mode, generator)
         samples, convergence = density.sample(sampler, count, generator)
-        voxel_mm = max(float(np.cbrt(side.image.grid.spacing.prod())) for side in (self.reference, self.scan))
+        voxel_mm = coarser_voxel_mm(self.reference, self.scan)
         deviations = samples - self.mode.displacement
         pull = density.factor.solve(self.mode.prior(self.mode.displacement[None])[1][0])
         return Draws(deviations, clues(self.mode, deviations, voxel_mm), convergence, pull)

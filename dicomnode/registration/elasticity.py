@@ -93,7 +93,7 @@ class ElasticPrior:
         (energy, piola), (ratio, push) = self._densities(f), _crushing(f)
         depth = (ratio / CRUSHED).clamp(1e-20, 1).log()
         energy = torch.where(ratio > 0, energy + BARRIER / 2 * depth**2, torch.inf)
-        stress = piola + BARRIER * depth[..., None, None] * push
+        stress = torch.where((ratio > 0)[..., None, None], piola + BARRIER * depth[..., None, None] * push, 0)
         forces = torch.einsum("...ctij,taj->...cai", stress, self.mesh.shape_gradients)
         return energy.sum((-2, -1), dtype=torch.float64), self.mesh.sum_at_nodes(forces)
 

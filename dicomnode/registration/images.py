@@ -92,6 +92,10 @@ class Scan:
         return Volume.from_numpy(depth, even, self.view.device)
 
 
+def coarser_voxel_mm(reference: Reference, scan: Scan) -> float:
+    return max(float(np.cbrt(side.image.grid.spacing.prod())) for side in (reference, scan))
+
+
 def _air_and_tissue(values: np.ndarray) -> tuple[float, float]:
     """The grey values to be taken as -1000 and 0. Values that could be HU are left alone."""
     thinned = values[:, ::4, ::4]

@@ -22,7 +22,7 @@ from dicomnode.registration.similarity import Likelihood
 FINEST_MESH_MM = 8.0
 MOST_CUBES = 4000
 # Mesh size and blur in units of the finest mesh; image points along a cube's edge; rounds of four steps.
-LEVELS = ((2.0, 0.5, 4, 4), (2.0, 0.25, 6, 3), (1.4, 0.17, 6, 3), (1.0, 0.1, 6, 2))
+LEVELS = ((2.0, 0.5, 4, 4), (2.0, 0.25, 6, 3), (1.4, 0.17, 6, 2), (1.0, 0.1, 6, 3))
 SHEAR_PER_MM3 = 0.004  # of soft tissue, at an elastic temperature of 1
 # Stiffness against soft tissue's, by Hounsfield units: gas, lung, soft tissue and bone.
 TISSUES = ((-1000, 0.15), (-930, 0.15), (-880, 0.4), (-500, 0.4), (-150, 1.0), (120, 1.0), (300, 4.0))
@@ -75,6 +75,8 @@ def find_mode(
             displacement, data, factor = _descend(likelihood, prior, points, displacement)
             if level:  # until the images are roughly aligned, they say nothing of the stiffness
                 temperature = _reheated(temperature, prior, displacement, data, factor.draw(16, generator))
+            if size > 1:  # what a coarse mesh cannot follow looks like a stiff solid, which then follows even less
+                temperature.values.clamp_(min=1)
             del factor
     likelihood.adapt(points.at_points(displacement))
     return Mode(points, displacement, likelihood, prior, shear / prior.shear_per_mm3)

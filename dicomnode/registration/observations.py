@@ -63,7 +63,7 @@ class Observations:
     def _interpolated(self, index: Tensor) -> tuple[Tensor, Tensor]:
         """The CT and its slope per mm, by a quadratic B-spline: the kinks of linear interpolation stall a sampler."""
         depth, height, width = self._image.shape
-        index = index.clamp(min=1).minimum(index.new_tensor([width, height, depth]) - 2)
+        index = index.nan_to_num(1.0).clamp(min=1).minimum(index.new_tensor([width, height, depth]) - 2)
         nearest = (index + 0.5).floor()
         t, (x, y, z) = index - nearest, nearest.long().unbind(-1)
         steps = torch.arange(-1, 2, device=index.device)

@@ -23,7 +23,7 @@ from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.sampling import gradient, resample
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
-from dicomnode.registration.images import Reference, Scan
+from dicomnode.registration.images import Reference, Scan, coarser_voxel_mm
 
 DEGREES_OF_FREEDOM = 4.0
 WINDOW_MM = 12.0  # sigma of the window for gain, offset and scale
@@ -33,6 +33,8 @@ RIM_MM = 6.0
 EDGE_MM = 0.3  # two scanners draw the same edge differently by about this much
 SOFTENING = (-0.15, 0.33)  # the least and most of a second difference that is added; a third makes a box filter
 ABSORBED = 2.0  # the fit has absorbed the smoothest part of the noise, so the residuals understate its correlation
+# Forces that agree over more widths of the images' blur than this are not noise, but tissue that is still out of place.
+MOST_BLURS = 7.0
 GAUSSIAN = 1000.0  # degrees of freedom that make the noise so
 LONGEST_CORRELATION_MM = 10.0  # residuals that agree over more than this are shading, which the offset takes
 
@@ -73,6 +75,7 @@ class Likelihood:
         self._windows = Grid.covering(grid.low, grid.high, WINDOW_MM / 1.5, grid.frame)
         self._window_mm = max(WINDOW_MM, 4 * blur_mm)
         self._view_depth = scan.view_depth
+        self._sharpness_mm = max(blur_mm, 0.4 * coarser_voxel_mm(reference, scan))
 
         points = grid.points(reference.image.device)
         first, last = (points.new_tensor(end) for end in (reference.image.grid.low, reference.image.grid.high))
@@ -108,8 +111,8 @@ class Likelihood:
         seen = ((self._view_depth.sample(positions, 0.0) - 1.5 * self._blur_mm) / RIM_MM).clamp(0, 1)
         if seen.sum() * self.grid.spacing.prod() < 20_000:
             raise Refusal(
-                "The two images share less than 20 cc of the patient. Check that they show the same "
-                "anatomy and that the REG belongs to them."
+                "The two images share less than 20 cc of the patient, away from their edges. Check that the scan is "
+                "at least 3 cm long, that they show the same anatomy, and that the REG belongs to them."
             )
         ct, scan = self._ct + self._ct_bend @ self._softening, self._scan.sample(positions)
         ct_mean, scan_mean, ct_square, product = self._local_means(seen, ct, scan, ct**2, ct * scan)
@@ -148,7 +151,7 @@ class Likelihood:
                     break
                 length += 2 * agreement / power
             count *= length
-        return count * ABSORBED
+        return min(count * ABSORBED, max(1.0, MOST_BLURS * self._sharpness_mm / self.grid.spacing[0]) ** 3)
 
     def correlation(self) -> float:
         """The local correlation of the two images' detail, once shading is out, where the CT has any."""
