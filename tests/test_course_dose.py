@@ -13,7 +13,7 @@ from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.settings import Settings
 from dicomnode.registration import density
 from tests import builders
-from tests.builders import MONDAY, collect, edit, limb
+from tests.builders import MONDAY, collect, edit, limb, prism, square
 from tests.scoring import dose_points, gray, objects_in
 
 QUICK = "--mesh-mm", 16
@@ -26,7 +26,7 @@ def cube(summary, kind="metrics"):
 def test_the_dose_so_far_its_history_its_projection_and_its_biological_effect(accumulate, course, tmp_path):
     course.add_cbct(0, error=(8, 0, 0))
     course.add_cbct(1, error=(-4, 0, 0))
-    options = "--alpha-beta", "cu*=9", "--alpha-beta", "CUBE = 2,0", "--alpha-beta", "Cord=2"
+    options = "--alpha-beta", "cu*=9", "--alpha-beta", "CUBE = 2,0 Gy", "--alpha-beta", "Cord=2"
     summary = accumulate(*QUICK, *options, "--extra", "bounds", "--extra", "bed")
     days, roi = np.array([64, 58]) / 30, summary["structures"]["Cube"]
     assert [row["Dmean"]["delivered"] for row in roi["history"]] == pytest.approx(days.cumsum(), abs=0.005)
@@ -118,6 +118,31 @@ def test_a_recalculated_dose_replaces_the_static_cloud_for_its_fraction_alone(ac
     assert cube(summary)["low"] == pytest.approx(cube(summary)["high"], abs=0.03)
     assert summary["structures"]["Cube"]["recalculated"] == pytest.approx(0.5)
     assert [cbct["recalculated_ratio"] for cbct in summary["cbcts"]] == [pytest.approx(0.9, abs=0.01), None]
+
+
+@pytest.mark.parametrize("beyond", [0.0, 0.02])
+def test_where_a_recalculated_dose_was_not_computed_the_planned_one_stands_in(accumulate, course, beyond):
+    """Its box ends at x = 0 in the planning frame, and the CBCT at z = 25 mm."""
+
+    def cropped(x, y, z):
+        return in_the_cbct(0.9)(x, y, z) * (x < -6) * np.where(z > 21, beyond, 1)
+
+    rois = [("Cube", prism(square(10), range(-9, 10, 3))), ("Unseen", prism(square(3, (-10, 0)), [30]))]
+    kept = {"SOPInstanceUID": course.structures.SOPInstanceUID}
+    builders.structure_set(course.folder / "rtstruct.dcm", rois, course.ct, **kept)
+    course.add_dose(course.add_cbct(), course.plan, gray=cropped)
+    summary = accumulate(*QUICK)
+    assert cube(summary)["delivered"] == pytest.approx((0.9 * 57.5 + 62.5) / 2 / 30, abs=0.02)
+    assert summary["structures"]["Unseen"]["metrics"]["Dmean"]["delivered"] == pytest.approx(55 / 30, abs=0.02)
+    assert "the recalculated one is 90% of it on 2026-03-02" in summary["notes"][0]
+    assert any("do not reach 50% of Cube, 100% of Unseen" in note for note in summary["notes"])
+
+
+def test_records_that_number_two_fractions_alike_are_refused(cli, course, tmp_path):
+    course.add_cbct()
+    for day, number in enumerate((1, 2, 1)):
+        builders.record(course.folder / f"record_{day}.dcm", course.plan, number, MONDAY.replace(day=2 + day))
+    assert "on both 2026-03-02 and 2026-03-04" in cli("accumulate", course.folder, "--out", tmp_path / "out").refusal
 
 
 def test_a_proton_course_runs_on_its_recalculated_doses(accumulate, course, tmp_path):

@@ -47,3 +47,9 @@ def test_every_delivered_fraction_is_counted_once_and_every_cbct_is_used(offsets
     counts = count_fractions(35, days(*sorted(offsets)), delivered, spread_evenly=evenly).counts
     assert sum(counts) == delivered
     assert min(counts) >= 1
+
+
+def test_a_cbct_after_the_last_record_stands_for_its_own_fraction_of_the_projection():
+    days = [datetime.date(2026, 3, 2) + datetime.timedelta(n) for n in range(4)]
+    schedule = count_fractions(6, days, recorded={1: days[0], 2: days[1]})
+    assert (schedule.total, schedule.images) == (2, [0, 1, 2, 3, 3, 3])

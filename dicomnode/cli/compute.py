@@ -1,5 +1,6 @@
 """The commands that write a result folder."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
@@ -158,9 +159,9 @@ def register(
 
 def _alpha_beta(given: str) -> tuple[str, str]:
     name, _, value = given.rpartition("=")
-    if not name.strip():
-        raise Refusal(f"--alpha-beta '{given}' is not ROI=GY. Write it like --alpha-beta 'Spinal Cord=2'.")
-    return name.strip(), value.strip().replace(",", ".")
+    if not name.strip() or re.search(r"=\s*[\d.]+\s*(gy)?\s*[,; ]", name, re.IGNORECASE):
+        raise Refusal(f"--alpha-beta '{given}' is not one ROI=GY. Write each like --alpha-beta 'Spinal Cord=2'.")
+    return name.strip(), value.lower().strip().removesuffix("gy").strip().replace(",", ".")
 
 
 def _write(out: Path, run: Callable[[Path, Progress], Result]) -> None:

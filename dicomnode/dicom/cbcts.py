@@ -101,7 +101,9 @@ def _one_a_day(collection: Collection, cbcts: Sequence[Series], frame: str, note
         image = DailyImage(series, series.day, match, match is not None or series.frame == frame)
         notes += choice
         if series.day in days:
-            notes.append(f"{series.day} has several CBCTs. They are one fraction, and the last matched one counts.")
+            notes.append(
+                f"{series.day} has several CBCTs. The last matched one stands for the day, and they add no fraction."
+            )
         if image.positioned or series.day not in days or not days[series.day].positioned:
             days[series.day] = image
     return list(days.values())

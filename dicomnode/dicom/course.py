@@ -67,6 +67,7 @@ def link_course(collection: Collection, anchor: str, waivers: Waivers) -> Course
     images, on_doses = with_doses(collection, images, cbcts, dose, {other.anchor for other in others}, waivers)
     records, of_others, on_records = _records(collection, plan, images, waivers)
     notes += on_images + on_doses + on_records + _on_other_doses(plan, dose, others, claims, waivers)
+    notes += _on_plans_without_dose(collection, plans, ct)
     copies = [image.dose.plan for image in images if image.dose and image.dose.plan]
     radiation = radiation_of(dose, copies, records)
     beside = _beside(records, of_others, others, claims)
@@ -114,7 +115,8 @@ def _beside(
 
     imaged = [series.day for other in others for series in cbcts_of(other, claims) if series.day and near(series.day)]
     unseen = [o for o in others if not cbcts_of(o, claims) and not any(o.anchor in h.plans for h in of_others)]
-    undated = any(not (other.ct and other.ct.day and other.ct.day > start) for other in unseen)
+    scanned = [other.ct.day if other.ct else None for other in unseen]
+    undated = any(day is None or 0 <= (start - day).days <= 365 for day in scanned)
     return OtherPlans(tuple(h for h in of_others if near(day_of(h.when))), tuple(imaged), undated)
 
 
@@ -145,6 +147,14 @@ def _on_other_doses(
             "frame, a dose must reference a structure set on that CBCT, itself or through its plan."
         )
     return notes
+
+
+def _on_plans_without_dose(collection: Collection, plans: Sequence[Plan], ct: Series) -> list[str]:
+    on_it = {h.uid for h in collection.structure_sets() if ct in collection.all_series_of(h)}
+    found = [h for h in collection.of_kind("RTPLAN") if on_it.intersection(h.structure_sets) and h.detail["beams"]]
+    if found := [h for h in found if not h.ours and not any(h.uid in plan.doses[0].plans for plan in plans)]:
+        return [f"{listing(found)} on this CT came without a dose. If it was treated, send its dose and its records."]
+    return []
 
 
 def _check_every_day_has_a_dose(course: Course) -> None:

@@ -39,7 +39,7 @@ def numbered(records: Sequence[Header]) -> list[tuple[datetime.date, int]]:
 def completed_fractions(records: Sequence[Header], plan: Header | None) -> dict[int, datetime.date]:
     """The day of each fraction, by the number that the records give it."""
     days: dict[int, datetime.date] = {}
-    begun, finished = set(), set()
+    begun, finished = set(), dict[tuple[int, int], datetime.date]()
     for record in records:
         for beam in record.detail["beams"]:
             day = day_of(record.when)
@@ -47,12 +47,15 @@ def completed_fractions(records: Sequence[Header], plan: Header | None) -> dict[
                 raise Refusal(f"{record.name} has no date or fraction number. Give --delivered.")
             days.setdefault(beam["fraction"], day)
             begun.add((beam["fraction"], beam["beam"]))
-            if beam["finished"]:
-                finished.add((beam["fraction"], beam["beam"]))
+            if beam["finished"] and (first := finished.setdefault((beam["fraction"], beam["beam"]), day)) != day:
+                raise Refusal(
+                    f"The treatment records show beam {beam['beam']} of fraction {beam['fraction']} as completed on "
+                    f"both {first} and {day}, so their numbers do not count the fractions. Give --delivered."
+                )
     if plan:
         begun |= {(fraction, beam) for fraction in days for beam in plan.detail["beams"]}
-    if begun - finished:
-        fraction, beam = min(begun - finished)
+    if unfinished := begun - finished.keys():
+        fraction, beam = min(unfinished)
         raise Refusal(
             f"The treatment records do not show beam {beam} of fraction {fraction} as completed, and only whole "
             "fractions can be counted. Send the remaining records, or give --delivered."
@@ -72,7 +75,8 @@ def without_other_plans(days: Days, others: OtherPlans, first_imaged: datetime.d
     for low, high in pairwise(sorted(days)):
         skipped = set(range(low + 1, high))
         between = {number for day, number in recorded if days[low] <= day <= days[high]}
-        if skipped and (between or any(days[low] < day < days[high] for day in others.imaged)):
+        imaged = any(days[low] < day < days[high] for day in others.imaged)
+        if skipped & between or (skipped and imaged and not between):
             if skipped != between:
                 raise _ambiguous(f"go from fraction {low} to {high}")
             theirs |= skipped

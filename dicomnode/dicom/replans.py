@@ -95,7 +95,8 @@ def check_decided(claims: Sequence[Claim]) -> None:
         raise Refusal(
             f"{len(names)} plans have a dose, and nothing says which one the CBCTs of {', '.join(days)} were treated "
             f"with: {', '.join(names)}. Send those days' treatment records, or their online REGs if the plans have "
-            "different CTs. Or leave out those CBCTs, or the dose of a plan that was never treated."
+            "different CTs. Or leave out those CBCTs, or the dose of a plan that was never treated. A dose that "
+            "was recalculated on a CBCT in the planning frame needs its structure set on that CBCT."
         )
 
 

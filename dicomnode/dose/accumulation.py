@@ -39,6 +39,7 @@ class Accumulation:
     fields: Sequence[DisplacementField]  # their modes
     # By CBCT: reads one fraction's dose in that CBCT's frame. A course's would not all fit in memory.
     recalculated: Mapping[int, Callable[[], Volume]] = field(default_factory=dict)
+    finite_range: bool = False  # of the beams: protons, ions and electrons
 
     @cached_property
     def _depth(self) -> Volume:
@@ -52,15 +53,16 @@ class Accumulation:
     def static_cloud(self) -> Cloud:
         return Cloud.of(self.per_fraction, self._depth.resampled_to(self.plan.grid).values > SKIN_MM)
 
+    def recalculated_cloud(self, number: int) -> RecalculatedCloud:
+        day = self.posteriors[number], self.fields[number]
+        return RecalculatedCloud.of(
+            self.recalculated[number](), self.static_cloud, *day, self._depth, self.finite_range
+        )
+
     def day(self, number: int) -> Day:
         """Tissue that leaves the dose grid keeps its planned dose."""
         posterior, mode, grid = self.posteriors[number], self.fields[number], self.plan.grid
-        cloud: Cloud | RecalculatedCloud = self.static_cloud
-        if number in self.recalculated:
-            dose = self.recalculated[number]()
-            cloud = RecalculatedCloud.of(
-                dose, posterior.to_scan, mode, posterior.imaged, self._depth, self.static_cloud
-            )
+        cloud = self.recalculated_cloud(number) if number in self.recalculated else self.static_cloud
         positions, planned = mode.resampled_to(grid).positions(), self.per_fraction.values
         found, blank = cloud.at(positions), (self.static_cloud.blank.values > 0) & cloud.blank_at(positions)
         shares = {

@@ -53,10 +53,10 @@ class Probe:
         chosen = torch.searchsorted(reached, (edges[1:] + edges[:-1]) / 2).clamp(max=len(order) - 1)
         return cls(region, region.points[order[chosen]], edges.diff().float())
 
-    def band(self, planned: Dvh, likely: Volume, sampled: Tensor) -> Band:
-        """From (point, sample) doses. The interval is widened where needed to hold the most likely value."""
+    def band(self, planned: Dvh, likely: Volume, at_points: Tensor, sampled: Tensor) -> Band:
+        """From the most likely dose, also at the points, and (point, sample) doses. The interval always holds it."""
         whole = self.region.dvh(likely)
-        doses = torch.cat([likely.sample(self.points)[None], sampled.amin(1)[None], sampled.amax(1)[None], sampled.T])
+        doses = torch.cat([at_points[None], sampled.amin(1)[None], sampled.amax(1)[None], sampled.T])
         found, centre = self._rows(doses, whole), _row(whole)
         least, most, *drawn = (centre + found[1:] - found[0]).clip(0)
         # Weibull positions: with few samples the default ones give an interval that is too narrow.

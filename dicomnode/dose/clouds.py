@@ -12,9 +12,11 @@ from torch import Tensor
 from dicomnode.geometry.sampling import refine
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
+from dicomnode.registration.posterior import Posterior
 
 CLOUD_MM = 1.3
 SKIN_MM = 6.0  # how far a planning system's body outline may lie inside ours
+LARGEST_FACTOR = 2.5  # by which a recalculated dose can differ from the planned
 
 
 class Found(NamedTuple):
@@ -62,17 +64,35 @@ class RecalculatedCloud:
     said: Volume
     to_scan: RigidTransform
     planned: Cloud
+    ratio: float  # to the planned dose, where that is over half its maximum; NaN if the two do not meet there
 
     @classmethod
     def of(
-        cls, dose: Volume, to_scan: RigidTransform, field: DisplacementField, imaged: Volume, depth: Volume, plan: Cloud
+        cls,
+        dose: Volume,
+        planned: Cloud,
+        posterior: Posterior,
+        mode: DisplacementField,
+        depth: Volume,
+        finite_range: bool,
     ) -> RecalculatedCloud:
-        """Beyond the CBCT's field of view there was no patient to compute on, so a zero there is no dose."""
-        positions = to_scan.inverse()(dose.grid.points(dose.device))
-        seen, tissue = imaged.sample(positions) > 0.999, 2 * positions - field(positions)
-        # The field of view is known only to a few millimetres, and its rim may be blank.
-        day = Cloud.of(dose, (depth.sample(tissue) > SKIN_MM) & _eroded(seen, dose, 2 * SKIN_MM))
-        return cls(day, Volume((seen | (dose.values > 0)).float(), dose.grid), to_scan, plan)
+        """`depth` is below the planning CT's skin. Only a beam of `finite_range` leaves tissue without any dose.
+
+        Other zeros mark where the planning system did not compute: beyond its outline or its box.
+        """
+        positions = posterior.to_scan.inverse()(dose.grid.points(dose.device))
+        seen, deep = posterior.imaged.sample(positions) > 0.999, depth.sample(2 * positions - mode(positions)) > SKIN_MM
+        # The field of view is known only to a few millimetres, and an outline may stop short of its rim.
+        core = seen if seen.all() else depth_in(Volume(seen.float(), dose.grid)).values > 2 * SKIN_MM
+        given, expected = dose.values > 0, planned.linear.sample(positions, 0.0)
+        spared = core & deep & finite_range
+        skin = core & ~deep & (depth_in(Volume((~given).float(), dose.grid)).values <= SKIN_MM)
+        # Beyond the CBCT a dose may be on tissue from the planning CT, or on nothing but air.
+        plausible = (dose.values < LARGEST_FACTOR * expected) & (expected < LARGEST_FACTOR * dose.values)
+        said = (given & (seen | plausible)) | spared | skin
+        hot = seen & deep & said & (expected >= planned.linear.values.max() / 2)
+        ratio = float(dose.values[hot].sum() / expected[hot].sum())
+        return cls(Cloud.of(dose, spared), Volume(said.float(), dose.grid), posterior.to_scan, planned, ratio)
 
     def at(self, positions: Tensor, linearly: bool = False) -> Found:
         there, planned = self.to_scan(positions), self.planned.at(positions, linearly)
@@ -86,7 +106,3 @@ class RecalculatedCloud:
 def depth_in(body: Volume) -> Volume:
     depth = ndimage.distance_transform_edt(body.numpy() > 0.5, sampling=body.grid.spacing[::-1])
     return Volume.from_numpy(depth, body.grid, body.device)
-
-
-def _eroded(mask: Tensor, like: Volume, mm: float) -> Tensor:
-    return mask if mask.all() else depth_in(Volume(mask.float(), like.grid)).values > mm

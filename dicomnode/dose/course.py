@@ -56,11 +56,12 @@ def follow_course(
     points = torch.cat([planned.values.new_empty(0, 3), *(probe.points for probe in probes)])
     tissue = Tissue(points, accumulation, variation.lattice, variation.count)
 
-    # The sums of the doses and of their squares: most likely on the grid, and sampled at the probes.
+    # The sums of the doses and of their squares: most likely on the grid and at the probes, and sampled there.
     likely, sampled = planned.values.new_zeros(2, *grid.shape), points.new_zeros(2, len(points), variation.count)
-    shares: dict[str, Tensor] = {}
+    at_points, shares = points.new_zeros(2, len(points)), dict[str, Tensor]()
     for done, (day, errors) in enumerate(zip(accumulation.days(), variation, strict=True), 1):
-        for sums, dose in ((likely, day.dose.values), (sampled, tissue.received(day, errors))):
+        doses = day.dose.values, day.dose.sample(points), tissue.received(day, errors)
+        for sums, dose in zip((likely, at_points, sampled), doses, strict=True):
             sums[0] += dose
             sums[1].addcmul_(dose, dose)
         if done <= schedule.total:
@@ -70,14 +71,15 @@ def follow_course(
         stages = [name for name, at in (("counted", schedule.total), ("projected", schedule.planned)) if at == done]
         in_history = done <= (schedule.delivered or 0)
         for k, (probe, outcome) in enumerate(zip(probes, outcomes, strict=True) if stages or in_history else ()):
-            own, ratio = sampled[:, k * POINTS : (k + 1) * POINTS], outcome.alpha_beta_gy
-            band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), own[0])
+            centre, own = (sums[:, k * POINTS : (k + 1) * POINTS] for sums in (at_points, sampled))
+            ratio = outcome.alpha_beta_gy
+            band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), centre[0], own[0])
             if in_history:
                 outcome.history.append(band)
             if stages:
                 plan = probe.region.dvh(Volume(radiobiology.bed(planned.values, planned.values**2, ratio), grid))
-                effect = Volume(radiobiology.bed(likely[0], likely[1], ratio), grid)
-                bed = probe.band(plan.scaled(done), effect, radiobiology.bed(own[0], own[1], ratio))
+                effect, *probed = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (likely, centre, own))
+                bed = probe.band(plan.scaled(done), Volume(effect, grid), *probed)
                 for stage in stages:
                     outcome.bands.update(
                         {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}

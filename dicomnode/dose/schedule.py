@@ -21,9 +21,10 @@ class Schedule:
 
     @property
     def images(self) -> list[int]:
-        """The CBCT that stands for each planned fraction. Those still to come take the latest anatomy."""
+        """The CBCT that stands for each planned fraction. One that is not yet counted takes its own, or the latest."""
         counted = [number for number, count in enumerate(self.counts) for _ in range(count)]
-        return counted + [len(self.counts) - 1] * (self.planned - self.total)
+        own, latest = {place: number for number, place in enumerate(self.places)}, len(self.places) - 1
+        return counted + [own.get(fraction, latest) for fraction in range(self.total, self.planned)]
 
     @property
     def total(self) -> int:
@@ -91,10 +92,10 @@ def _recorded_days(recorded: Mapping[int, datetime.date]) -> np.ndarray:
 
 
 def _among(treated: np.ndarray, imaged: np.ndarray) -> np.ndarray:
-    """Each CBCT's fraction. Those after the last record are of the fractions that come next, one each."""
-    before = (treated < imaged[:, None]).sum(1)
+    """Each CBCT's fraction: its day's last. Those after the last record are of the fractions that come next."""
+    latest = (treated <= imaged[:, None]).sum(1) - 1
     later = imaged > treated.max()
-    return np.where(later, len(treated) - 1 + later.cumsum(), np.where(np.isin(imaged, treated), before, before - 0.5))
+    return np.where(later, len(treated) - 1 + later.cumsum(), np.where(np.isin(imaged, treated), latest, latest + 0.5))
 
 
 def _nearest(fractions: np.ndarray, images: np.ndarray) -> np.ndarray:

@@ -129,16 +129,19 @@ class _Review:
             overrides.setdefault("fractions", None)  # the route's number is for doses without a plan
         values = route.settings.model_dump() | overrides
         values["extras"] = sorted({*route.settings.extras, *self.config.extras_for(route.destinations)})
-        # Whoever left a CBCT out need not also accept that its REG misses it.
-        values["accepted"] = [*values["accepted"], *(f"incomplete:{h.uid}" for h in self._bereft(collection))]
+        # Whoever left a CBCT out need not also accept that its REG and its dose miss it.
+        values["accepted"] = [*values["accepted"], *self._bereft(collection)]
         return Settings(**values)
 
-    def _bereft(self, collection: Collection) -> Iterator[Header]:
-        """The REGs of a series that a person has left out whole."""
+    def _bereft(self, collection: Collection) -> Iterator[str]:
+        """The waivers for the REGs and doses of a series that a person has left out whole."""
         for header in collection.of_kind("REG"):
-            lists = [set(entry["images"]) for entry in header.detail["items"]]
-            if any(listed & self.excluded_uids and listed.isdisjoint(collection.by_uid) for listed in lists):
-                yield header
+            for entry in header.detail["items"]:
+                if (listed := set(entry["images"])) & self.excluded_uids and listed.isdisjoint(collection.by_uid):
+                    yield f"incomplete:{header.uid}"
+                    yield from (
+                        f"recalculated:{h.uid}" for h in collection.of_kind("RTDOSE") if h.frame == entry["frame"]
+                    )
 
     def record(self, verdicts: Sequence[Verdict]) -> None:
         timers = [verdict.review_at for verdict in verdicts if verdict.review_at]

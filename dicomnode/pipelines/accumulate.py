@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from pydicom import Dataset
 
-from dicomnode.dicom.course import Course
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.header import parse
 from dicomnode.dicom.rtdose import add_dvhs, mark_deformed, read_dose, write_dose
@@ -23,7 +22,9 @@ from dicomnode.dose.course import CourseDose, follow_course, voxel_bounds
 from dicomnode.dose.dvh import Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
+from dicomnode.errors import Refusal
 from dicomnode.geometry.volume import Volume
+from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.cases import AccumulationCase
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_objects import extra_objects
@@ -37,10 +38,7 @@ from dicomnode.registration.elastic import field_grid
 from dicomnode.registration.images import Reference
 
 SERIES_NUMBER = 5002
-INTERVALS = (
-    "The intervals are calibrated on simulated courses, not on patients. They do not include errors of the contours "
-    "or the dose calculation, or motion during a fraction."
-)
+MOST_SAMPLED_DVHS = 80_000  # ROIs times samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +60,11 @@ def accumulate(
     if course.dose.first.detail["summation"] == "FRACTION_SESSION":
         plan = Volume(plan.values * schedule.planned, plan.grid)
     structures = [s for s in read_structures(course.structure_set, course.ct.z) if s.is_anatomy]
+    if len(structures) * settings.samples > MOST_SAMPLED_DVHS:
+        raise Refusal(
+            f"{len(structures)} ROIs with {settings.samples} samples are more than the {MOST_SAMPLED_DVHS} sampled "
+            f"DVHs that fit in memory. Give --samples {MOST_SAMPLED_DVHS // len(structures)} or fewer."
+        )
     reference = Reference.of(read_ct(course.ct).to(device))
 
     fractions = []
@@ -72,11 +75,11 @@ def accumulate(
     doses = {
         k: partial(read_recalculated, i.dose, schedule.planned, plan) for k, i in enumerate(course.images) if i.dose
     }
-    accumulation = Accumulation(plan, reference.body, schedule, posteriors, [p.field(grid) for p in posteriors], doses)
-    ratios = {
-        k: check_recalculated(course.images[k], read(), accumulation.per_fraction, posteriors[k].to_scan)
-        for k, read in doses.items()
-    }
+    fields, finite_range = [posterior.field(grid) for posterior in posteriors], not course.static_cloud_holds
+    accumulation = Accumulation(plan, reference.body, schedule, posteriors, fields, doses, finite_range)
+    ratios = {k: accumulation.recalculated_cloud(k).ratio for k in doses}
+    for k, ratio in ratios.items():
+        check_recalculated(course.images[k], ratio, schedule.planned)
     cbcts = [
         fraction.facts | {"fractions": count, "recalculated_ratio": rounded(ratios.get(k))}
         for k, (fraction, count) in enumerate(zip(fractions, schedule.counts, strict=True))
@@ -90,15 +93,16 @@ def accumulate(
     ratios_gy = [radiobiology.alpha_beta_of(region.structure, settings.alpha_beta) for region in covered]
     followed = follow_course(accumulation, variation, covered, ratios_gy, generator)
 
-    warnings = list(_warnings(course, schedule, cbcts))
+    warnings, table = list(dose_notes.warnings(course, schedule, cbcts)), structure_table(regions, followed, schedule)
+    notes = [*dose_notes.assumptions(course, schedule, table), *dose_notes.on_settings(settings, structures)]
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
         "label": _label(schedule),
         "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
         "fractions_source": schedule.source,
         "day_to_day_mm": {"shift": rounded(variation.shift_mm), "deformation": rounded(variation.deformation_mm)},
         "cbcts": cbcts,
-        "structures": structure_table(regions, followed, schedule),
-        "notes": [*warnings, *course.notes, *_unmatched(settings, regions), *_assumptions(course, schedule)],
+        "structures": table,
+        "notes": [*warnings, *course.notes, *notes],
     }
     extras = _extras(settings, accumulation, variation, followed)
     written = _plans_and_doses(case, settings, followed, extras, cbcts, warnings)
@@ -111,45 +115,6 @@ def _label(schedule: Schedule) -> str:
     if schedule.delivered is None:
         return f"PROJECTED {schedule.planned} fx"
     return f"ACCUM {schedule.delivered}/{schedule.planned} fx"
-
-
-def _warnings(course: Course, schedule: Schedule, cbcts: Sequence[dict[str, Any]]) -> Iterator[str]:
-    if schedule.delivered is None:
-        yield (
-            "The number of fractions delivered is unknown: not every weekday has a CBCT, and there are no treatment "
-            "records. This is the whole course as projected, not the dose so far. Send the records, or give "
-            "--delivered."
-        )
-    if unmatched := [str(image.day) for image in course.images if not image.positioned]:
-        days = ", ".join(unmatched)
-        yield f"No REG for {days}: a rigid match stands in, which assumes ideal setup and hides setup error."
-    for cbct in (cbct for cbct in cbcts if cbct["doubts"]):
-        yield f"The registration of {cbct['date']} fails its checks, but was accepted. {' '.join(cbct['doubts'])}"
-
-
-def _unmatched(settings: Settings, regions: Sequence[Region]) -> Iterator[str]:
-    for pattern in settings.alpha_beta:
-        if not any(radiobiology.names(pattern, region.structure) for region in regions):
-            yield f"No ROI is named '{pattern}', so its alpha/beta was not used."
-
-
-def _assumptions(course: Course, schedule: Schedule) -> Iterator[str]:
-    recalculated = [image.dose is not None for image in course.images]
-    if not any(recalculated):
-        yield "The dose is taken as unchanged by the anatomy (the static dose cloud), an approximation for photons."
-    else:
-        count = sum(n for n, has in zip(schedule.counts, recalculated, strict=True) if has)
-        yield (
-            f"{count} of the {schedule.total} fractions have the dose that was recalculated on their CBCT, or on the "
-            "nearest. In the others, and where that dose does not reach, the planned dose is taken as unchanged by "
-            "the anatomy (the static dose cloud)."
-        )
-    if not course.static_cloud_holds:
-        yield (
-            "The static dose cloud does not hold for this radiation. The intervals leave out how the dose itself "
-            "changes on a day without a CBCT, and in any part of an ROI that no recalculated dose reaches."
-        )
-    yield INTERVALS
 
 
 def _extras(
@@ -183,6 +148,8 @@ def _plans_and_doses(
     plan = write_plan(like, course.structure_set, course.dose.plan, total, key, label, SERIES_NUMBER, description)
     if not all(image.positioned for image in course.images):
         label += ", ideal setup assumed"
+    if recalculated := sum(image.dose is not None for image in course.images):
+        label += f", {recalculated} recalc"
     dose = write_dose(followed.dose, like, plan, key, label, SERIES_NUMBER + 1, effective)
     registrations = [cbct["registration_uid"] for cbct in cbcts]
     mark_deformed(dose, registrations)

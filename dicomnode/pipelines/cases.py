@@ -166,6 +166,16 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
             f"The treatment records end on {max(recorded.values())}, so the fractions of the CBCTs of "
             f"{', '.join(later)} are not in this dose. Send their records."
         )
+    elif recorded and min(recorded) > 1 and days[0] >= recorded[min(recorded)]:
+        note = (
+            f"The fractions before number {min(recorded)} have neither a record nor a CBCT, and were taken to be this "
+            "plan's. If they were another plan's, give --delivered."
+        )
+    elif not recorded and schedule.delivered and len(days) > 1 and schedule.counts[-1] > max(5, *schedule.counts[:-1]):
+        note = (
+            f"With one fraction a weekday, the last CBCT stands for {schedule.counts[-1]} of the {schedule.delivered}. "
+            "If there were two a day, send the treatment records or give --spread-evenly."
+        )
     else:
         return AccumulationCase(course, schedule)
     return AccumulationCase(replace(course, notes=(note, *course.notes)), schedule)
@@ -176,6 +186,7 @@ def _only_plan(collection: Collection, wanted: str | None) -> Plan:
     names = ", ".join(plan.name for plan in plans)
     if wanted is not None:
         found = [p for p in plans if wanted in (p.head.label, p.anchor, *(dose.uid for dose in p.doses))]
+        found = found or [plan for plan in plans if plan.head.label.casefold() == wanted.strip().casefold()]
         if len(found) != 1:
             raise Refusal(
                 f"--plan '{wanted}' names {len(found) or 'none'} of the plans with a dose: {names}. "

@@ -12,6 +12,7 @@ from dicomnode.dicom.recalculated import Recalculated
 from dicomnode.dicom.reg import read_match
 from dicomnode.dicom.rtdose import read_dose
 from dicomnode.dicom.writing import fingerprint
+from dicomnode.dose.clouds import LARGEST_FACTOR
 from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import RigidTransform
@@ -22,8 +23,7 @@ from dicomnode.pipelines.result import digests
 from dicomnode.pipelines.settings import Settings
 from dicomnode.registration.images import Reference
 
-# The most that a recalculated dose may differ from the planned, as a factor, by whether its fractions are stated.
-LARGEST_FACTOR = {True: 2.5, False: 1.3}
+LARGEST_ASSUMED_FACTOR = 1.3  # between a recalculated dose that does not say its fractions and the planned
 
 
 def register_fraction(
@@ -77,20 +77,17 @@ def read_recalculated(dose: Recalculated, planned_fractions: int, like: Volume) 
     return Volume(whole.values / (dose.fractions or planned_fractions), whole.grid)
 
 
-def check_recalculated(image: DailyImage, dose: Volume, planned: Volume, to_scan: RigidTransform) -> float:
-    """The ratio of two doses of one fraction, within half of the planned maximum. Anatomy cannot change it much."""
+def check_recalculated(image: DailyImage, ratio: float, planned_fractions: int) -> None:
+    """Anatomy cannot change a dose much, so one that is far from the planned is for another number of fractions."""
     assert image.dose is not None
-    hot = planned.values >= planned.values.max() / 2
-    found = dose.sample(to_scan(planned.grid.points(planned.device)[hot]), 0.0)
     name = f"The dose recalculated on {image.series.name} ({image.dose.parts[0].uid})"
-    if not (found > 0).any():
+    if not ratio > 0:
         raise Refusal(f"{name} has no dose where the plan's is high. Export it again, or leave it out.")
-    ratio = float(found.sum() / planned.values[hot][found > 0].sum())
-    if not 1 / (limit := LARGEST_FACTOR[image.dose.stated]) <= ratio <= limit:
+    factor, limit = max(ratio, 1 / ratio), LARGEST_FACTOR if image.dose.stated else LARGEST_ASSUMED_FACTOR
+    if factor > limit or (planned_fractions == 2 and abs(factor - 2) < 0.2):
         count = f"{image.dose.fractions} fractions" if image.dose.fractions else "the whole course"
         raise Refusal(
             f"{name} is {ratio:.2g} times the planned dose, if it is for {count}, as "
             f"{'its objects say' if image.dose.stated else 'was assumed'}. Send it with the plan that gives its "
             "number of fractions, or as the dose of one session, or leave it out."
         )
-    return ratio

@@ -1,0 +1,78 @@
+"""What the reader of a delivered dose must be told."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dicomnode.dicom.course import Course
+from dicomnode.dose import radiobiology
+from dicomnode.dose.schedule import Schedule
+from dicomnode.geometry.structure import Structure
+from dicomnode.pipelines.settings import Settings
+
+USUAL_CHANGE = 0.05  # between a recalculated dose and the planned, where that is high
+LEAST_SAMPLES = 39  # whose least and greatest hold 95%
+
+
+def warnings(course: Course, schedule: Schedule, cbcts: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """These go into the DICOM objects too."""
+    if schedule.delivered is None:
+        yield (
+            "The number of fractions delivered is unknown: not every weekday has a CBCT, and there are no treatment "
+            "records. This is the whole course as projected, not the dose so far. Send the records, or give "
+            "--delivered."
+        )
+    if unmatched := [str(image.day) for image in course.images if not image.positioned]:
+        days = ", ".join(unmatched)
+        yield f"No REG for {days}: a rigid match stands in, which assumes ideal setup and hides setup error."
+    for cbct in (cbct for cbct in cbcts if cbct["doubts"]):
+        yield f"The registration of {cbct['date']} fails its checks, but was accepted. {' '.join(cbct['doubts'])}"
+    ratios = {cbct["date"]: cbct["recalculated_ratio"] or 1 for cbct in cbcts}
+    if far := [f"{ratio:.0%} of it on {day}" for day, ratio in ratios.items() if abs(ratio - 1) > USUAL_CHANGE]:
+        yield (
+            f"Where the planned dose is high, the recalculated one is {', '.join(far)}. Anatomy rarely "
+            "does that: check that it has all of this plan's beams, and its number of fractions."
+        )
+
+
+def assumptions(course: Course, schedule: Schedule, structures: Mapping[str, Any]) -> Iterator[str]:
+    recalculated = [image.dose is not None for image in course.images]
+    if not any(recalculated):
+        yield "The dose is taken as unchanged by the anatomy (the static dose cloud), an approximation for photons."
+        return
+    count = sum(n for n, has in zip(schedule.counts, recalculated, strict=True) if has)
+    yield (
+        f"{count} of the {schedule.total} fractions have the dose that was recalculated on their CBCT, or on the "
+        "nearest. In any others, the planned dose is taken as unchanged by the anatomy (the static dose cloud)."
+    )
+    if assumed := [str(image.day) for image in course.images if image.dose and not image.dose.stated]:
+        yield f"The doses of {', '.join(assumed)} do not say their fractions, and were taken to be of the whole course."
+    reached = {
+        name: roi["recalculated"] * schedule.total / count
+        for name, roi in structures.items()
+        if count and roi["coverage"]
+    }
+    if partly := [f"{1 - share:.0%} of {name}" for name, share in reached.items() if share < 0.99]:
+        yield f"The recalculated doses do not reach {', '.join(partly)}. There the planned dose stands in."
+    if not course.static_cloud_holds:
+        yield (
+            "The static dose cloud does not hold for this radiation. The intervals leave out how the dose itself "
+            "changes on a day without a CBCT, and wherever the planned dose stands in."
+        )
+
+
+def on_settings(settings: Settings, structures: Sequence[Structure]) -> Iterator[str]:
+    for pattern in settings.alpha_beta:
+        if not any(radiobiology.names(pattern, structure) for structure in structures):
+            known = ", ".join(structure.name for structure in structures)
+            yield f"No ROI is named '{pattern}', so its alpha/beta was not used. The ROIs are {known}."
+    unusual = [
+        *[f"only {settings.samples} samples"] * (settings.samples < LEAST_SAMPLES),
+        *[f"the sampler {settings.sampler}"] * (settings.sampler != "hmc"),
+        *["squared differences"] * (settings.similarity == "ssd"),
+        *["a given mesh size"] * (settings.mesh_mm is not None),
+    ]
+    status = f"not calibrated with {' and '.join(unusual)}" if unusual else "calibrated on simulations, not on patients"
+    yield (
+        f"The intervals are {status}. They do not include errors of the contours or the dose calculation, or motion "
+        "during a fraction."
+    )
