@@ -87,10 +87,10 @@ class RecalculatedCloud:
         given, expected = dose.values > 0, planned.linear.sample(positions, 0.0)
         spared = core & deep & finite_range
         skin = core & ~deep & (depth_in(Volume((~given).float(), dose.grid)).values <= SKIN_MM)
-        # Beyond the CBCT a dose may be on tissue from the planning CT, or on nothing but air.
+        # From the rim outward, a dose may be on tissue from the planning CT, or on nothing but air.
         plausible = (dose.values < LARGEST_FACTOR * expected) & (expected < LARGEST_FACTOR * dose.values)
-        said = (given & (seen | plausible)) | spared | skin
-        hot = seen & deep & said & (expected >= planned.linear.values.max() / 2)
+        said = (given & (core | plausible)) | spared | skin
+        hot = (core if core.any() else seen) & deep & (given | spared) & (expected >= planned.linear.values.max() / 2)
         ratio = float(dose.values[hot].sum() / expected[hot].sum())
         return cls(Cloud.of(dose, spared), Volume(said.float(), dose.grid), posterior.to_scan, planned, ratio)
 
