@@ -92,7 +92,8 @@ class RecalculatedCloud:
         said = (given & (core | plausible)) | spared | skin
         hot = (core if core.any() else seen) & deep & (given | spared) & (expected >= planned.linear.values.max() / 2)
         ratio = float(dose.values[hot].sum() / expected[hot].sum())
-        return cls(Cloud.of(dose, spared), Volume(said.float(), dose.grid), posterior.to_scan, planned, ratio)
+        day = Cloud.of(Volume(dose.values * (core | plausible), dose.grid), spared)
+        return cls(day, Volume(said.float(), dose.grid), posterior.to_scan, planned, ratio)
 
     def at(self, positions: Tensor, linearly: bool = False) -> Found:
         there, planned = self.to_scan(positions), self.planned.at(positions, linearly)
