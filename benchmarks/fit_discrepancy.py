@@ -16,10 +16,10 @@ from dicomnode.registration.discrepancy import CORRELATION_MM, EVERYWHERE, Discr
 from tests.real_data import ROOT
 
 TRAINING = [*SMOOTH, *HARD, *COARSE]
-FREEDOM, SHRINKAGE = 10.0, 0.01
+FREEDOM, SHRINKAGE = 10.0, 0.004
 # True errors have heavier tails than a Gaussian's, so no ellipsoids can hold both 50% and 95% of them.
 # These are the shares aimed for. Non-smooth kinds differ so much that one not yet seen needs a margin.
-AIMS = {"smooth": (0.515, 0.928), "other": (0.6, 0.95)}
+AIMS = {"smooth": (0.515, 0.928), "other": (0.6, 0.965)}
 LEVELS, TOLERANCES, MISS = (0.5, 0.95), (0.05, 0.025), 0.3  # a miss of one tolerance costs this much log likelihood
 
 
