@@ -71,7 +71,7 @@ def print_points(name: str, rows: Sequence[np.ndarray]) -> None:
     error, spread, squared = np.transpose(rows)
     half, most = ((squared < stats.chi2.ppf(level, 3)).mean() for level in (0.5, 0.95))
     rank = stats.spearmanr(spread, error).statistic
-    print(f"| {name} | {half:.0%} | {most:.1%} | {error.mean():.2f} | {spread.mean():.2f} | {rank:.2f} |")
+    print(f"| {name} | {half:.1%} | {most:.1%} | {error.mean():.2f} | {spread.mean():.2f} | {rank:.2f} |")
 
 
 def print_doses(name: str, rows: Sequence[np.ndarray]) -> None:

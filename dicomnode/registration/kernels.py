@@ -4,6 +4,7 @@ Displacements are (chain, node, 3). Each chain is one thread's, so no sum depend
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -14,7 +15,13 @@ from torch import Tensor
 Constants = tuple[Any, ...]
 # Without the flags that let the compiler assume finite numbers: a fold's energy is infinite.
 compiled = numba.njit(error_model="numpy", fastmath={"contract", "reassoc", "arcp", "afn"})
-parallel = numba.njit(parallel=True, cache=True)
+
+
+def parallel(function: Callable[..., None]) -> Callable[..., None]:
+    kernel = numba.njit(parallel=True)(function)
+    with suppress(RuntimeError):  # a service user may have no folder to write to, and then compiles each time
+        kernel.enable_caching()
+    return kernel
 
 
 def run(kernel: Callable[..., None], displacement: Tensor, *constants: Tensor | float) -> tuple[Tensor, Tensor]:
