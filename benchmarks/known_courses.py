@@ -53,7 +53,7 @@ COARSE = [
     Known(known.anatomy, known.options, known.hard, (2,), voxel_mm)
     for known, voxel_mm in zip([*SMOOTH[::2], *HARD[::2], HARD[5]], (3, 5, 4, 4, 5, 3.5, 5), strict=True)
 ]
-# Other seeds and sizes of deformation, which had no part in choosing the method's form.
+# Other seeds and sizes of deformation, which are in no fit.
 FRESH = [
     Known(anatomy, ("--seed", seed, "--scale", scale, "--cbcts", "2", *more), fractions=(1, 2))
     for anatomy, seed, scale, *more in (

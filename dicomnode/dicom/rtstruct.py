@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 from pydicom import Dataset, uid
-from pydicom.charset import convert_encodings
 
 from dicomnode.dicom.header import Header, items, numbers, parse, text
-from dicomnode.dicom.writing import LONGEST_VALUE, item, new_object, reference, set_encoded
+from dicomnode.dicom.writing import LONGEST_VALUE, fit_character_set, item, new_object, reference, set_encoded
 from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Plane, Structure
 
@@ -110,8 +109,7 @@ def write_structures(
     """A structure set on one series. `like` is an image of that study and frame of reference."""
     dataset = new_object(like, uid.RTStructureSetStorage, "RTSTRUCT", key, label, series_number)
     names = unique_names(structure.name for structure in structures)
-    if "SpecificCharacterSet" not in dataset or not _fits_character_set(names, dataset):
-        dataset.SpecificCharacterSet = "ISO_IR 100" if "".join(names).isascii() else "ISO_IR 192"
+    fit_character_set(dataset, names)
     series = item(SeriesInstanceUID=images[0].series, ContourImageSequence=[reference(i) for i in images])
     study = item(
         ReferencedSOPClassUID=STUDY_SOP_CLASS,
@@ -157,11 +155,6 @@ def write_structures(
             )
         )
     return dataset
-
-
-def _fits_character_set(names: Sequence[str], dataset: Dataset) -> bool:
-    encodings = convert_encodings(dataset.SpecificCharacterSet)
-    return all(any(letter.encode(e, "ignore") for e in encodings) for letter in set("".join(names)))
 
 
 def _write_contours(structure: Structure, images: Sequence[Header]) -> list[Dataset]:
