@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import scoring
+from tests.test_learning import SMALL, write_4dct
 from tests.test_synthesis import thorax_ct
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -36,3 +37,20 @@ def test_synthesis(on_both, tmp_path):
     folders = on_both("synthesize", tmp_path / "ct", "--points", tmp_path / "points.csv")
     cpu, cuda = (scoring.table(out / "points.csv") for out in folders)
     assert cuda == pytest.approx(cpu, abs=0.05)
+
+
+def test_total_variation(on_both, tmp_path):
+    write_4dct(tmp_path, "A", 14)
+    folders = on_both("register", tmp_path / "70", tmp_path / "10", "--method", "tv", "--points", tmp_path / "70.csv")
+    cpu, cuda = (scoring.table(out / "points.csv") for out in folders)
+    assert cuda == pytest.approx(cpu, abs=0.3)
+
+
+@pytest.mark.parametrize("command", [("train", *SMALL, "--epochs", 2), ("evaluate",)])
+def test_training_and_evaluation(on_both, tmp_path, command):
+    write_4dct(tmp_path / "4dct", "A", 14)
+    summaries = (json.loads((out / "summary.json").read_text()) for out in on_both(*command, tmp_path / "4dct"))
+    cpu, cuda = (
+        s["history"][0]["training_mm"] if "history" in s else s["end_inhale"]["network"]["mae_hu"] for s in summaries
+    )
+    assert cuda == pytest.approx(cpu, rel=0.05)

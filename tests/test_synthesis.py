@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,11 +7,14 @@ from scipy import ndimage
 
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
-from dicomnode.motion.breathing import Breathing
-from dicomnode.motion.continuation import continue_motion
+from dicomnode.motion.breathing import EXHALE, Breathing
+from dicomnode.motion.cycle import State
 from dicomnode.motion.population import PopulationModel
+from dicomnode.motion.prediction import predict
+from dicomnode.motion.sliding import SlidingMotion
 from dicomnode.pipelines import phantom
 from dicomnode.pipelines.models import load_model, model_bytes
 from tests import builders, scoring
@@ -29,13 +31,12 @@ def thorax_ct(folder, heights=range(-150, 131, 5), position="HFS", **attributes)
     return builders.ct(folder, thorax_hu, heights, position, (70, 70), (5, 5), **attributes)
 
 
-@pytest.fixture(scope="module")
-def breathing():
+@pytest.fixture(scope="module", params=["network", "population"])
+def breathing(request):
     """The phantom, scanned at end-exhale, with an excursion of 15 mm."""
     ct = Volume(phantom.hounsfield(GRID.points()), GRID)
     thorax = Thorax.of(ct)
-    in_lungs = load_model(model_bytes("population")).in_lungs(thorax.grid.points().numpy()[thorax.lungs])
-    return Breathing(ct, thorax, continue_motion(thorax, in_lungs, 15, ct.device), 0.0)
+    return Breathing(ct, thorax, predict(load_model(model_bytes(request.param)), ct, thorax, 15), EXHALE)
 
 
 def travel(breathing, *point):
@@ -51,7 +52,7 @@ def test_the_lungs_that_are_found_are_the_phantoms(breathing):
 def test_the_diaphragm_moves_as_far_as_was_asked_and_nothing_folds(breathing):
     lungs = breathing.thorax.grid.points()[breathing.thorax.lungs]
     assert np.percentile(-breathing.travel_mm(lungs)[:, 2], 95) == pytest.approx(15, abs=0.2)
-    assert breathing.motion.jacobian(1).values.min() > 0.2
+    assert breathing.ends[1].move.jacobian().values.min() > 0.2
 
 
 def test_the_abdomen_follows_the_lung_slides_and_spine_and_couch_stay(breathing):
@@ -62,27 +63,28 @@ def test_the_abdomen_follows_the_lung_slides_and_spine_and_couch_stay(breathing)
         assert travel(breathing, *still).norm() < 0.1
 
 
-def test_the_parenchyma_keeps_its_mass_as_the_lungs_fill(breathing):
-    lungs = Volume.from_numpy(breathing.thorax.lungs, breathing.thorax.grid)
-    core = Volume.from_numpy(ndimage.binary_erosion(lungs.numpy(), iterations=2), lungs.grid)  # clear of the wall
-    even = Volume(torch.where(lungs.resampled_to(GRID).values > 0, -800.0, breathing.ct.values), GRID)
-    breathing, masses, volumes = replace(breathing, ct=even), [], []
-    for state in (0.0, 1.0):
-        hu = breathing.image(state).values
-        inside = breathing.backward(state).pull(core, GRID).values
-        volumes.append(float(inside.sum()))
-        masses.append(float((inside * (hu + 1000)).sum()))
-    assert volumes[1] > 1.08 * volumes[0]
-    assert masses[1] == pytest.approx(masses[0], rel=0.01)
+def test_the_lungs_keep_their_mass_as_they_fill(breathing):
+    inside = ndimage.binary_erosion(phantom.organs(GRID.points())["Body"] > 12)
+    exhale, inhale = (phase.image().numpy()[inside] for phase in breathing.ends)
+    exhale, inhale = (hu[hu < -500] + 1000 for hu in (exhale, inhale))
+    assert len(inhale) > 1.08 * len(exhale)
+    assert inhale.sum() == pytest.approx(exhale.sum(), rel=0.02)
 
 
-def test_the_envelope_of_a_ct_in_an_unknown_state_reaches_a_whole_breath_each_way(breathing):
+def test_no_field_folds_tissue_however_wild_it_is():
+    grid, rng = Grid.regular(0, 2.5, 24, "a"), np.random.default_rng(0)
+    whole, half = 300 * ndimage.gaussian_filter(rng.normal(size=(2, 3, *grid.shape)), (0, 0, 3, 3, 3)).astype("f4")
+    assert DisplacementField(torch.from_numpy(whole), grid, "a").jacobian().values.min() < 0
+    move = SlidingMotion(grid, torch.device("cpu"), whole, half).between(State(0.3, 0.2), State(1.7, 1.6))
+    assert move.jacobian().values.min() > 0
+    assert move.slide.vectors.abs().max() > 3
+
+
+def test_the_envelope_is_as_much_longer_than_the_target_as_the_breaths_reach(breathing):
     tumour = Structure("GTV", "a").outlining(Volume(phantom.organs(GRID.points())["GTV"], GRID), 0.0)
     whole_breath = -float(travel(breathing, *phantom.TUMOUR_CENTRE)[2])
-    growth = []
-    for known in (True, False):
-        mid = Breathing(breathing.ct, breathing.thorax, breathing.motion, 0.5, known)
-        growth.append(np.ptp(mid.envelope(tumour, tumour, []).vertices()[:, 2]) - np.ptp(tumour.vertices()[:, 2]))
+    envelopes = (breathing.envelopes({tumour: tumour}, reach, [])[0] for reach in ((0, 1), (-0.5, 1.5)))
+    growth = [np.ptp(envelope.vertices()[:, 2]) - np.ptp(tumour.vertices()[:, 2]) for envelope in envelopes]
     assert growth == pytest.approx([whole_breath, 2 * whole_breath], abs=4)
     assert growth[1] > growth[0]
 
@@ -128,9 +130,34 @@ def test_a_breath_hold_scan_needs_its_state(cli, tmp_path):
     assert "--input-state" in cli("synthesize", tmp_path / "ct", "--out", tmp_path / "out").refusal
 
 
-def test_popis_end_inhale_landmarks_are_predicted_within_4_2_mm(cli, tmp_path):
+def test_a_marker_blocks_amplitude_is_not_taken_for_the_surfaces(cli, tmp_path):
+    thorax_ct(tmp_path / "ct")
+    command = "synthesize", tmp_path / "ct", "--out", tmp_path / "out", "--surface-mm", 12
+    assert "--diaphragm-per-surface" in cli(*command).refusal
+    assert "not both" in cli(*command, "--diaphragm-mm", 12).refusal
+
+
+def test_a_trace_times_the_phases_and_a_calibration_gives_their_depth(cli, tmp_path):
+    """Breathing out takes 7 tenths of each cycle."""
+    thorax_ct(tmp_path / "ct")
+    seconds = np.arange(0, 60, 0.04)
+    turn = np.interp(seconds % 4, [0, 2.8, 4], [0, np.pi, 2 * np.pi])
+    np.savetxt(tmp_path / "trace.csv", np.c_[seconds, 5 * np.cos(turn)], "%.3f", ",", header="t,inhale_up", comments="")
+    (tmp_path / "points.csv").write_text("x,y,z\n-62,22,-50\n")
+    options = "--trace", tmp_path / "trace.csv", "--surface-mm", 8, "--diaphragm-per-surface", 1.5, "--phases", 3
+    options += "--input-state", "inhale", "--points", tmp_path / "points.csv", "--out", tmp_path / "out"
+    assert cli("synthesize", tmp_path / "ct", *options).status == 0
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert summary["states"] == pytest.approx([1, 0.54, 0.01], abs=0.06)
+    rise = scoring.table(tmp_path / "out/points.csv")[:, 3] + 50
+    assert rise[0] == 0 and rise[2] > 7 and rise[1] == pytest.approx(0.46 * rise[2], abs=1)
+    image, *_ = scoring.objects_in(tmp_path / "out/dicom", "CT")
+    assert "12 mm (8 mm at the body surface, given, times 1.5" in image.DerivationDescription
+
+
+def test_popis_end_inhale_landmarks_are_predicted_within_3_4_mm(cli, tmp_path):
     popi = unpacked("popi")
-    options = "--diaphragm-mm", 12, "--input-state", "exhale", "--points", popi / "landmarks/60.csv"
+    options = "--diaphragm-mm", 12, "--input-state", "exhale", "--points", popi / "landmarks/60.csv", "--phases", 2
     assert cli("synthesize", popi / "60", *options, "--out", tmp_path / "out").status == 0
     paths = scoring.table(tmp_path / "out/points.csv")
-    assert scoring.mean_distance(paths[paths[:, 0] == 0, 1:], scoring.table(popi / "landmarks/10.csv")) < 4.2
+    assert scoring.mean_distance(paths[paths[:, 0] == 0, 1:], scoring.table(popi / "landmarks/10.csv")) < 3.4

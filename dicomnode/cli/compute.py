@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -15,7 +15,7 @@ from dicomnode.errors import Refusal
 from dicomnode.pipelines.cases import AccumulationCase, SynthesisCase, only_case
 from dicomnode.pipelines.points import read_points
 from dicomnode.pipelines.result import Result
-from dicomnode.pipelines.settings import Progress, Settings
+from dicomnode.pipelines.settings import DEFAULT_MODEL, Method, Progress, Settings
 from dicomnode.pipelines.staging import staged
 
 
@@ -23,9 +23,16 @@ def synthesize(
     inputs: options.Inputs,
     out: options.Out,
     diaphragm_mm: options.Diaphragm = None,
+    surface_mm: options.Surface = None,
+    diaphragm_per_surface: Annotated[
+        float | None, Option(help="Your calibration of --surface-mm. Default: the ratio in the model's training set.")
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="A breathing trace (.vxp or CSV): the cycle's shape, not its depth.")
+    ] = None,
     input_state: options.State = None,
     phases: Annotated[int, Option(help="How many, evenly in time from end-inhale.")] = 10,
-    model: Annotated[str, Option(metavar="NAME|FILE", help="The motion model.")] = "population",
+    model: options.Model = DEFAULT_MODEL,
     target: Annotated[
         list[str] | None, Option(metavar="ROI", help="Gets a motion envelope. Repeatable. Default: the GTVs.")
     ] = None,
@@ -40,6 +47,8 @@ def synthesize(
     """
     settings = Settings.checked(
         diaphragm_mm=diaphragm_mm,
+        surface_mm=surface_mm,
+        diaphragm_per_surface=diaphragm_per_surface,
         input_state=input_state,
         phases=phases,
         model=model,
@@ -54,8 +63,10 @@ def synthesize(
         case = only_case(Collection(read_inputs(inputs, scratch).require_readable()), "synthesize", settings)
         assert isinstance(case, SynthesisCase)
         from dicomnode.pipelines.synthesize import synthesize
+        from dicomnode.pipelines.traces import read_trace
 
-        return synthesize(case, settings, positions, progress)
+        cycle = read_trace(trace, case.ct.first.patient_id) if trace else None
+        return synthesize(case, settings, positions, progress, cycle)
 
     _write(out, run)
 
@@ -128,7 +139,9 @@ def register(
     fixed: Annotated[Path, Argument(metavar="FIXED", help="A DICOM folder, or a NIfTI, NRRD or MHA file.")],
     moving: Annotated[Path, Argument(metavar="MOVING", help="The same.")],
     out: options.Out,
-    method: Annotated[Literal["elastic"], Option(help="The deformation model.")] = "elastic",
+    method: Annotated[
+        Method, Option(help="elastic gives an uncertainty. tv lets organs slide, as in breathing.")
+    ] = "elastic",
     points: options.Points = None,
     samples: options.Samples = 256,
     sampler: options.WithSampler = "hmc",
@@ -152,7 +165,7 @@ def register(
         from dicomnode.pipelines.register import Side, register
 
         sides = Side.read(fixed, "FIXED", scratch), Side.read(moving, "MOVING", scratch)
-        return register(*sides, settings, positions, progress)
+        return register(*sides, settings, positions, progress, method)
 
     _write(out, run)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dicomnode import __version__
-from dicomnode.cli import compute, examine, operate
+from dicomnode.cli import compute, examine, learn, operate
 from dicomnode.cli.terminal import printable
 from dicomnode.dicom.header import silence_pydicom
 from dicomnode.errors import Refusal
@@ -21,9 +21,12 @@ for command in (
     compute.register,
     examine.dvh,
     examine.inspect,
+    learn.train,
+    learn.evaluate,
     operate.status,
     operate.release,
     operate.retry,
+    operate.set_amplitude,
 ):
     app.command()(command)
 

@@ -8,10 +8,11 @@ import threading
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_table, progress_bar
+from dicomnode.errors import Refusal
 from dicomnode.node import operations
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import load_config
@@ -111,6 +112,26 @@ def release(
     }
     operations.release(_catalog(config, data_dir), case, exclude or [], include or [], **values)
     print(f"The node will look at case {case} again.")
+
+
+def set_amplitude(
+    patient_id: Annotated[str, Argument(metavar="PATIENT_ID", help="Exactly as in their DICOM objects.")],
+    diaphragm_mm: Annotated[float | None, Option(help="The dome's excursion from exhale to inhale.")] = None,
+    surface_mm: options.Surface = None,
+    clear: Annotated[bool, Option("--clear", help="Go back to the route's amplitude, or the population's.")] = False,
+    config: options.ConfigFile = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Say how deeply a patient breathes, before or after their CT arrives.
+
+    Example: dicomnode set-amplitude 123456 --diaphragm-mm 12
+    """
+    if [diaphragm_mm is not None, surface_mm is not None, clear].count(True) != 1:
+        raise Refusal("Give one of --diaphragm-mm, --surface-mm and --clear.")
+    if operations.set_amplitude(_catalog(config, data_dir), patient_id, diaphragm_mm, surface_mm):
+        print("The node will look at this patient's CTs again.")
+    else:
+        print("Done. Nothing has arrived under this patient ID yet: check its spelling.")
 
 
 def retry(case: options.CaseId, config: options.ConfigFile = None, data_dir: options.DataDir = None) -> None:

@@ -25,6 +25,10 @@ CbctSource = Annotated[
 Diaphragm = Annotated[
     float | None, Option(help="The dome's excursion from exhale to inhale. Default: the population's median.")
 ]
+Surface = Annotated[
+    float | None, Option(help="Instead: the mean rise of the chest's skin, 0 to about 3.5. A marker shows much more.")
+]
+Model = Annotated[str, Option(metavar="NAME|FILE", help="The motion model: network, population, or one from `train`.")]
 State = Annotated[
     InputState | None,
     Option(help="The CT's breathing state. Default: from a gated series' description, or mid."),

@@ -1,5 +1,6 @@
 """Tables and progress. Text from DICOM is never taken as markup or as an escape sequence."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,8 +40,13 @@ def _cell(value: object) -> str:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar(logged: bool = False) -> Iterator[Progress]:
+    """Without a terminal: nothing or, for long work that is `logged`, a line whenever the doing changes."""
     console = Console(stderr=True)
+    if logged and not console.is_terminal:
+        say = functools.lru_cache(maxsize=1)(console.out)
+        yield lambda doing, share: say(doing)
+        return
     columns = (
         rich.progress.TextColumn("{task.description}"),
         rich.progress.BarColumn(),

@@ -55,21 +55,29 @@ class Interpolation:
 
 def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> Tensor:
     """Values on another grid of the same frame, after a Gaussian of `blur_mm` (sigma; x, y, z)."""
-    require_frame(grid.frame, to.frame)
-    sigmas = np.broadcast_to(blur_mm, 3)
-    matrices = [_axis_matrix(*row) for row in zip(grid.axes, to.axes, sigmas, strict=True)]
+    matrices = _matrices(grid, to, blur_mm)
     x, y, z = (_used_columns(matrix) for matrix in matrices)
-    values = values[:, z, y, x]
     along = [values.new_tensor(matrix[:, used]) for matrix, used in zip(matrices, (x, y, z), strict=True)]
-    # The axis that shrinks most goes first, so that later products are small.
-    for k in sorted(range(3), key=lambda k: along[k].shape[0] / along[k].shape[1]):
-        values = _apply(along[k], values, k)
-    return values
+    return _apply_all(along, values[:, z, y, x])
+
+
+class Resampling:
+    """`resample` for an optimiser, which needs it many times and needs its transpose for gradients."""
+
+    def __init__(self, grid: Grid, to: Grid, device: torch.device, blur_mm: ArrayLike = 0.0) -> None:
+        self._along = [torch.tensor(m, dtype=torch.float32, device=device) for m in _matrices(grid, to, blur_mm)]
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return _apply_all(self._along, values)
+
+    def transposed(self, values: Tensor) -> Tensor:
+        return _apply_all([matrix.T for matrix in self._along], values)
 
 
 def refine(values: Tensor, grid: Grid, spacing_mm: float) -> tuple[Tensor, Grid]:
     """Values on a grid with up to three more nodes in each cell, from a cubic spline that may not overshoot."""
-    axes, most_parts = list(grid.axes), min(int(np.cbrt(MOST_REFINED_VOXELS / values.numel())), 4)
+    axes, coarse = list(grid.axes), max(int((grid.spacing > spacing_mm).sum()), 1)
+    most_parts = min(int((MOST_REFINED_VOXELS / values.numel()) ** (1 / coarse)), 4)
     for k, axis in enumerate(grid.axes):
         parts = min(int(np.ceil(grid.spacing[k] / spacing_mm)), most_parts)
         if parts > 1 and len(axis) > 1:
@@ -86,6 +94,18 @@ def gradient(values: Tensor, grid: Grid) -> Tensor:
     """Central differences per mm, shaped (channel, 3, z, y, x) with the derivatives in x, y, z order."""
     matrices = [values.new_tensor(np.gradient(np.eye(len(axis)), axis, axis=0)) for axis in grid.axes]
     return torch.stack([_apply(matrix, values, k) for k, matrix in enumerate(matrices)], dim=1)
+
+
+def _matrices(grid: Grid, to: Grid, blur_mm: ArrayLike) -> list[np.ndarray]:
+    require_frame(grid.frame, to.frame)
+    return [_axis_matrix(*row) for row in zip(grid.axes, to.axes, np.broadcast_to(blur_mm, 3), strict=True)]
+
+
+def _apply_all(along: list[Tensor], values: Tensor) -> Tensor:
+    # The axis that shrinks most goes first, so that later products are small.
+    for k in sorted(range(3), key=lambda k: along[k].shape[0] / along[k].shape[1]):
+        values = _apply(along[k], values, k)
+    return values
 
 
 def _apply(matrix: Tensor, values: Tensor, axis: int) -> Tensor:

@@ -144,8 +144,10 @@ class Structure:
         """The solid as seen from another image, given the map from that image to ours."""
         return backward.pull(self.solid.to(backward.device), grid, outside=-1.0)
 
-    def propagated(self, forward: DisplacementField, backward: DisplacementField, image: Grid) -> Structure:
-        """Contoured anew on another image's slices, given the maps to it and back."""
+    def propagated(
+        self, forward: DisplacementField, backward: DisplacementField, image: Grid, view: Volume | None = None
+    ) -> Structure:
+        """Contoured anew on another image's slices, given the maps to it and back, where its `view` is 1."""
         require_frame(self.frame, forward.grid.frame)
         points = forward(forward.vectors.new_tensor(self.points)).cpu().numpy()
         moved = replace(self, frame=image.frame, planes=(), slices=image.z, points=points)
@@ -154,7 +156,10 @@ class Structure:
         grid = self.contouring_grid(image, forward(forward.vectors.new_tensor(self.vertices())))
         if grid is None:
             return moved
-        return moved.outlining(self.depth_on(grid, backward), 0.0, image.z)
+        depth = self.depth_on(grid, backward).values
+        if view:
+            depth = depth.minimum((view.resampled_to(grid).values - 0.5) * 100)
+        return moved.outlining(Volume(depth, grid), 0.0, image.z)
 
 
 def _plane_depth(plane: Plane, flat: Grid, reach: float) -> np.ndarray:

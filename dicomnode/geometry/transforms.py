@@ -85,8 +85,15 @@ class DisplacementField:
         require_frame(self.to_frame, start)
         return DisplacementField.from_positions(following(self.positions()), self.grid, following.to_frame)
 
-    def preimage(self, points: Tensor, tolerance_mm: float = 0.01) -> Tensor:
-        """The points that this field takes to the given ones.
+    def preimage(self, points: Tensor) -> Tensor:
+        """The points that this field takes to the given ones."""
+        found, error_mm = self.nearest_preimage(points)
+        if error_mm > self.grid.spacing.min() / 2:
+            raise ArithmeticError(f"the field has no inverse: {error_mm:.1f} mm of error remain")
+        return found
+
+    def nearest_preimage(self, points: Tensor, tolerance_mm: float = 0.01) -> tuple[Tensor, float]:
+        """With the largest distance by which one still misses.
 
         A fixed-point iteration. Damping the later steps lets it converge where tissue is stretched
         to more than twice its length, or sheared as at the pleura.
@@ -101,9 +108,7 @@ class DisplacementField:
             if not len(active):
                 break
             found[active] -= error * (1.0 if step < 4 else 0.5 if step < 30 else 0.2)
-        if len(active) and error.abs().max() > self.grid.spacing.min() / 2:
-            raise ArithmeticError(f"the field has no inverse: {error.abs().max():.1f} mm of error remain")
-        return found.reshape(points.shape)
+        return found.reshape(points.shape), float(error.abs().max()) if len(active) else 0.0
 
     def inverse(self, grid: Grid) -> DisplacementField:
         """The inverse map, on a grid in `to_frame`."""

@@ -51,6 +51,15 @@ class Thorax:
         return float(self.lungs.sum() * self.grid.spacing.prod() / 1000)
 
 
+def lungs_in(ct: Volume) -> Volume:
+    """The share of each voxel that is lung, on an even grid: finer than a mask, for comparing volumes."""
+    coarse = Volume(ct.values.clamp(-1000, 2000), ct.grid).coarsened(SPACING_MM)
+    hu = coarse.numpy()
+    lungs = _find_lungs(hu, find_body(coarse))
+    edge = ndimage.binary_dilation(lungs) * ((SKIN_HU - hu) / 300 + 0.5).clip(0, 1)
+    return Volume.from_numpy(np.maximum(ndimage.binary_erosion(lungs), edge), coarse.grid, ct.device)
+
+
 def _find_lungs(hu: np.ndarray, body: np.ndarray) -> np.ndarray:
     air = (hu < SKIN_HU) & ndimage.binary_erosion(body, np.ones((1, 3, 3)))
     # An opening cuts the airways off, and the bridges that blur makes across the diaphragm to the gut.

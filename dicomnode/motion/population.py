@@ -36,14 +36,18 @@ def basis(coordinates: np.ndarray) -> np.ndarray:
 
 
 def anchored(exhale: np.ndarray, inhale: np.ndarray) -> np.ndarray:
-    """Displacements less that of the posterior apex, which is taken as still.
+    """Displacements less that of the apex, which removes the shift between two scans that were cropped separately.
 
-    This removes the unknown shift between two scans that were cropped separately.
+    Only the tip is held by the chest wall: the tissue under it descends. So a plane through the motion
+    of the posterior apex is followed up to the tip.
     """
-    apex = exhale[:, 2] > np.percentile(exhale[:, 2], 90)
-    apex &= exhale[:, 1] >= np.median(exhale[apex, 1])
+    height = exhale[:, 2]
+    apex = height > np.percentile(height, 85)
+    apex &= exhale[:, 1] >= np.percentile(exhale[apex, 1], 30)
+    tip = np.r_[exhale[height > np.percentile(height, 99), :2].mean(0), height.max()]
     displacement = inhale - exhale
-    return np.asarray(displacement - np.median(displacement[apex], axis=0))
+    plane = np.linalg.lstsq(np.c_[np.ones(apex.sum()), exhale[apex] - tip], displacement[apex])[0]
+    return np.asarray(displacement - plane[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +77,6 @@ class PopulationModel:
         _, lengths, directions = np.linalg.svd(spread.reshape(len(own), -1), full_matrices=False)
         modes = np.linalg.solve(root, (lengths[:, None] * directions).reshape(own.shape))
         return cls(mean, modes[:-1], np.array(excursions))
-
-    @property
-    def typical_excursion_mm(self) -> float:
-        return round(float(np.median(self.excursions_mm)))
 
     def in_lungs(self, lung_points: np.ndarray, scores: Sequence[float] = ()) -> np.ndarray:
         """Displacement per mm of excursion at (n, 3) points that fill the lungs.

@@ -71,6 +71,15 @@ class Case(Base):
     job_id: Mapped[str | None] = mapped_column(index=True)
 
 
+class Amplitude(Base):
+    """How deeply a patient breathes, by one of the two measures. It may be set before anything of theirs arrives."""
+
+    __tablename__ = "amplitudes"
+    patient_id: Mapped[str] = mapped_column(primary_key=True)
+    diaphragm_mm: Mapped[float | None]
+    surface_mm: Mapped[float | None]
+
+
 class Job(Base):
     """One computation. Its id follows from its inputs and settings, and names its result folder."""
 

@@ -3,12 +3,12 @@
 import time
 from typing import Any
 
-from sqlalchemy import func, or_, select, update
+from sqlalchemy import delete, func, or_, select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.errors import Refusal
-from dicomnode.node.catalog import Case, Catalog, Delivery, Instance, Job, Patient, ask_for_review
-from dicomnode.pipelines.settings import Settings
+from dicomnode.node.catalog import Amplitude, Case, Catalog, Delivery, Instance, Job, Patient, ask_for_review, migrate
+from dicomnode.pipelines.settings import AMPLITUDES, Settings
 
 RECEIVING = "Objects have arrived, and are looked at once the patient has been quiet."
 
@@ -86,6 +86,22 @@ def release(catalog: Catalog, case_id: str, exclude: list[str], include: list[st
         if "delivered" in given:
             case.delivered_as_of = time.time()
         ask_for_review(session, case.patient_id, time.time())
+
+
+def set_amplitude(catalog: Catalog, patient_id: str, diaphragm_mm: float | None, surface_mm: float | None) -> bool:
+    """For every CT of a patient's, or with neither value, for none. Returns whether the node knows the patient yet."""
+    Settings.checked(diaphragm_mm=diaphragm_mm, surface_mm=surface_mm)
+    if not (patient_id := patient_id.strip()):
+        raise Refusal("Objects without a patient ID may be anyone's. Give the case its amplitude with `release`.")
+    migrate(catalog.engine)  # the node may not have been started since an upgrade
+    with catalog.transaction() as session:
+        session.execute(delete(Amplitude).filter_by(patient_id=patient_id))
+        if (diaphragm_mm, surface_mm) != (None, None):
+            session.add(Amplitude(patient_id=patient_id, diaphragm_mm=diaphragm_mm, surface_mm=surface_mm))
+        for case in session.scalars(select(Case).filter_by(patient_id=patient_id)):
+            case.overrides = {name: value for name, value in case.overrides.items() if name not in AMPLITUDES}
+        ask_for_review(session, patient_id, time.time())
+        return session.get(Patient, patient_id) is not None
 
 
 def retry(catalog: Catalog, case_id: str) -> None:

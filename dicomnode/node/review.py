@@ -15,10 +15,10 @@ from sqlalchemy.orm import Session
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.header import Header, parse, text
 from dicomnode.errors import Refusal, Waiting
-from dicomnode.node.catalog import Case, Catalog, Instance, Job, Patient, Transfer
+from dicomnode.node.catalog import Amplitude, Case, Catalog, Instance, Job, Patient, Transfer
 from dicomnode.node.config import Config, Route
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
-from dicomnode.pipelines.settings import Settings
+from dicomnode.pipelines.settings import AMPLITUDES, Settings
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ class _Review:
         with catalog.transaction() as session:
             theirs = session.scalars(select(Instance).filter_by(patient_id=patient.id)).all()
             self.unfinished = session.scalars(select(Transfer.series).filter_by(patient_id=patient.id)).all()
+            self.amplitude = session.get(Amplitude, patient.id)
             self.cases = {case.id: case for case in session.scalars(select(Case).filter_by(patient_id=patient.id))}
         # In the order of arrival, with resends, since the last of a UID's different contents stands.
         rows = _without_our_own([row for row in theirs if not row.excluded])
@@ -116,7 +117,10 @@ class _Review:
             "settings": settings.model_dump(mode="json"),
             "destinations": route.destinations,
         }
-        job_id = _short_id(case_id, [header.digest for header in case.inputs], settings.of(candidate.pipeline))
+        parameters = settings.of(candidate.pipeline)
+        if candidate.pipeline == "synthesize":
+            request["amplitude_is"] = parameters["amplitude_is"] = self._amplitude(route, self.cases.get(case_id))[1]
+        job_id = _short_id(case_id, [header.digest for header in case.inputs], parameters)
         return Verdict(*about, "ready", job_id=f"{case_id}-{job_id}", request=request)
 
     def _settings(self, route: Route, case: Case | None, collection: Collection, anchor: str) -> Settings:
@@ -127,11 +131,23 @@ class _Review:
             overrides.pop("delivered", None)
         if any(plan.uid == anchor and any(plan.detail["fractions"]) for plan in collection.of_kind("RTPLAN")):
             overrides.setdefault("fractions", None)  # the route's number is for doses without a plan
-        values = route.settings.model_dump() | overrides
+        values = route.settings.model_dump() | overrides | self._amplitude(route, case)[0]
         values["extras"] = sorted({*route.settings.extras, *self.config.extras_for(route.destinations)})
         # Whoever left a CBCT out need not also accept that its REG and its dose miss it.
         values["accepted"] = [*values["accepted"], *self._bereft(collection)]
         return Settings(**values)
+
+    def _amplitude(self, route: Route, case: Case | None) -> tuple[dict[str, Any], str]:
+        """Both measures from the first source that has either, and which source that is."""
+        sources = {
+            "set for this case": case.overrides if case else {},
+            "set for the patient": vars(self.amplitude) if self.amplitude else {},
+            "from the route": route.settings.model_dump(),
+        }
+        for source, values in sources.items():
+            if any(values.get(name) is not None for name in AMPLITUDES):
+                return {name: values.get(name) for name in AMPLITUDES}, source
+        return {}, ""
 
     def _bereft(self, collection: Collection) -> Iterator[str]:
         """The waivers for the REGs and doses of a series that a person has left out whole."""

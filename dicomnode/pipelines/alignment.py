@@ -39,12 +39,43 @@ class Propagated:
 
 
 @dataclass(frozen=True, eq=False)
-class Alignment:
+class Aligned:
+    """What every method finds."""
+
     reference: Reference
     scan: Scan
-    posterior: Posterior
-    field: DisplacementField  # the mode, within the reference's frame
+    to_scan: RigidTransform
+    field: DisplacementField  # within the reference's frame, before `to_scan`
     facts: dict[str, Any]
+
+    def marked(self, drawn: Structure, moved: Structure, forward: DisplacementField, cut_off: list[str]) -> Structure:
+        """An ROI that an image's edge cuts off gets TG-263's `~`, and is added to the list."""
+        if drawn.planes:
+            vertices = self.field.vectors.new_tensor(drawn.vertices())
+            seen = self.scan.view.sample(forward(vertices), 0.0) > 0
+            if not (self.reference.image.grid.contains(vertices) & seen).all():
+                cut_off.append(drawn.name)
+                return replace(moved, name=f"{drawn.name[:63].removesuffix('~')}~")
+        return moved
+
+    def objects(self, moved: Propagated, fixed: Series, moving: Series, key: str) -> list[Dataset]:
+        """The deformable REG and, if there are structures, their set and their probabilities on the moving series."""
+        label = f"DEFORM {moving.day or ''}".strip().replace("-", "")
+        found = [write_deformable(self.field, self.to_scan, fixed, moving, key, label, SERIES_NUMBER)]
+        if moved.structures:
+            description = "Propagated by deformable registration and not reviewed. Research use only."
+            like, number = parse(moving.first.path), SERIES_NUMBER + 1
+            found.append(write_structures(moved.structures, moving.images, like, key, label, number, description))
+        if moved.probabilities:
+            found.append(write_probabilities(moved.probabilities, moving, key, label, SEG_SERIES_NUMBER))
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment(Aligned):
+    """The elastic registration, whose field is the posterior's mode."""
+
+    posterior: Posterior
 
     @classmethod
     def of(
@@ -80,10 +111,11 @@ class Alignment:
             "effective_samples": chains and round(chains.effective),
             "doubts": doubts,
         }
-        return cls(reference, scan, draws.calibrated(found.likely, load_discrepancy(), generator), found.field, facts)
+        posterior = draws.calibrated(found.likely, load_discrepancy(), generator)
+        return cls(reference, scan, posterior.to_scan, found.field, facts, posterior)
 
     def propagate(self, structures: Sequence[Structure]) -> Propagated:
-        """The anatomy on the scan's slices. An ROI that an image's edge cuts off gets TG-263's `~`."""
+        """The anatomy on the scan's slices."""
         found = Propagated([], [], [])
         anatomy = [structure for structure in structures if structure.is_anatomy]
         if not anatomy:
@@ -97,27 +129,10 @@ class Alignment:
             ) from error
         for structure in anatomy:
             there, probability = propagation.of(structure)
-            if structure.planes:
-                vertices = self.field.vectors.new_tensor(structure.vertices())
-                seen = self.scan.view.sample(propagation.forward(vertices), 0.0) > 0
-                if not (self.reference.image.grid.contains(vertices) & seen).all():
-                    found.cut_off.append(structure.name)
-                    there = replace(there, name=f"{structure.name[:63].removesuffix('~')}~")
+            there = self.marked(structure, there, propagation.forward, found.cut_off)
             found.structures.append(there)
             if probability is not None:
                 found.probabilities.append((there, probability))
-        return found
-
-    def objects(self, moved: Propagated, fixed: Series, moving: Series, key: str) -> list[Dataset]:
-        """The deformable REG and, if there are structures, their set and their probabilities on the moving series."""
-        label = f"DEFORM {moving.day or ''}".strip().replace("-", "")
-        found = [write_deformable(self.field, self.posterior.to_scan, fixed, moving, key, label, SERIES_NUMBER)]
-        if moved.structures:
-            description = "Propagated by deformable registration and not reviewed. Research use only."
-            like, number = parse(moving.first.path), SERIES_NUMBER + 1
-            found.append(write_structures(moved.structures, moving.images, like, key, label, number, description))
-        if moved.probabilities:
-            found.append(write_probabilities(moved.probabilities, moving, key, label, SEG_SERIES_NUMBER))
         return found
 
     def located(self, points: np.ndarray) -> list[dict[str, float]]:

@@ -19,11 +19,12 @@ from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
-from dicomnode.pipelines.alignment import Alignment
+from dicomnode.pipelines.alignment import Aligned, Alignment
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.image_files import SUFFIXES, read_image
 from dicomnode.pipelines.result import Result, digests, provenance
-from dicomnode.pipelines.settings import Progress, Settings, no_progress
+from dicomnode.pipelines.settings import Method, Progress, Settings, no_progress
+from dicomnode.pipelines.tv_alignment import TvAlignment
 from dicomnode.registration.images import Reference
 
 
@@ -63,7 +64,7 @@ class Side:
 
 @dataclass(frozen=True, eq=False)
 class Registration(Result):
-    alignment: Alignment
+    alignment: Aligned
 
 
 def register(
@@ -72,6 +73,7 @@ def register(
     settings: Settings,
     points: np.ndarray | None = None,
     progress: Progress = no_progress,
+    method: Method = "elastic",
 ) -> Registration:
     device = choose_device(settings.device)
     to_scan, match, notes = _start(fixed, moving)
@@ -81,21 +83,27 @@ def register(
 
     progress("Registering", 0.1)
     reference = Reference.of(fixed.image.to(device))
+    alignment: Alignment | TvAlignment
+    if method == "tv":
+        alignment = TvAlignment.of(
+            reference, moving.image, to_scan, lambda done: progress("Registering", 0.1 + 0.7 * done)
+        )
+    else:
+        alignment = Alignment.of(reference, moving.image, to_scan, settings, settings.seed, lambda doubts: None)
     # One pair may well differ more than a CBCT should, and no dose rests on it: doubts become notes.
-    alignment = Alignment.of(reference, moving.image, to_scan, settings, settings.seed, lambda doubts: None)
     notes += alignment.facts["doubts"]
     progress("Propagating the structures", 0.8)
     moved = alignment.propagate(structures)
-    objects = []
+    objects, parameters = [], settings.of("register") if method == "elastic" else {}
     if fixed.series and moving.series:
-        key = fingerprint(digests(inputs), settings.of("register"), device.type)
+        key = fingerprint(digests(inputs), method, parameters, device.type)
         objects = alignment.objects(moved, fixed.series, moving.series, key)
     elif moved.structures:
         notes.append("MOVING is not DICOM, so no structure set is written on it.")
-    summary = provenance("register", settings.of("register"), device.type, inputs) | {
-        "method": "elastic",
+    summary = provenance("register", parameters, device.type, inputs) | {
+        "method": method,
         "start": "REG" if match else "same frame" if to_scan else "rigid match",
-        "rigid_matrix": alignment.posterior.to_scan.matrix.round(6).tolist(),
+        "rigid_matrix": alignment.to_scan.matrix.round(6).tolist(),
         **alignment.facts,
         "cut_off": moved.cut_off,
         "notes": notes,

@@ -1,12 +1,13 @@
 """Every parameter of the pipelines. A command's options and a route's `settings` both end up here."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dicomnode.dicom.collection import Waivers
 from dicomnode.errors import Refusal
+from dicomnode.motion.training import Loss
 from dicomnode.registration.samplers import Sampler
 
 Pipeline = Literal["synthesize", "accumulate"]
@@ -14,26 +15,53 @@ InputState = Literal["exhale", "mid", "inhale"]
 Device = Literal["auto", "cpu", "cuda"]
 Similarity = Literal["robust", "ssd"]
 Extra = Literal["bounds", "eqd2", "bed"]  # doses that a planning system must not be given unasked
+Method = Literal["elastic", "tv"]
+Amplitude = Literal["diaphragm", "surface"]
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is
+AMPLITUDES = ("diaphragm_mm", "surface_mm")
+MOST_DIAPHRAGM_MM = 40
+DEFAULT_MODEL = "network"
 
 
 def no_progress(doing: str, share: float) -> None:
     """For callers that show nothing."""
 
 
-class Settings(BaseModel):
+class Checked(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     device: Device = "auto"
     seed: int = Field(default=0, ge=0, lt=2**32)
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise Refusal(f"A setting is out of range. {explain(error)}") from error
+
+
+class Training(Checked):
+    amplitude: Amplitude = "diaphragm"
+    loss: Loss = "field+joint-gan"
+    epochs: int = Field(default=20, ge=1, le=10_000)
+    start: str | None = None
+    size: Literal[32, 64, 128] | None = None
+    width: int | None = Field(default=None, ge=2, le=96)
+    held_out: tuple[str, ...] = ()
+
+
+class Settings(Checked):
     allow_incomplete: bool = False
     accepted: tuple[str, ...] = ()
 
     # synthesize
-    diaphragm_mm: float | None = Field(default=None, ge=0, le=40)
+    diaphragm_mm: float | None = Field(default=None, ge=0, le=MOST_DIAPHRAGM_MM)
+    surface_mm: float | None = Field(default=None, ge=0)
+    diaphragm_per_surface: float | None = Field(default=None, gt=0, le=50)
     input_state: InputState | None = None
     phases: int = Field(default=10, ge=2, le=50)
-    model: str = "population"
+    model: str = DEFAULT_MODEL
     targets: tuple[str, ...] = ()
 
     # accumulate and register
@@ -47,12 +75,11 @@ class Settings(BaseModel):
     similarity: Similarity = "robust"
     mesh_mm: float | None = Field(default=None, ge=5, le=60)
 
-    @classmethod
-    def checked(cls, **values: Any) -> "Settings":
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            raise Refusal(f"A setting is out of range. {explain(error)}") from error
+    @model_validator(mode="after")
+    def _one_amplitude(self) -> Self:
+        if self.diaphragm_mm is not None and self.surface_mm is not None:
+            raise ValueError("give the diaphragm's amplitude or the surface's, and not both")
+        return self
 
     @property
     def waivers(self) -> Waivers:
@@ -65,7 +92,7 @@ class Settings(BaseModel):
 
 _REGISTRATION = {"samples", "sampler", "similarity", "mesh_mm", "seed"}
 _PARAMETERS = {
-    "synthesize": {"diaphragm_mm", "input_state", "phases", "model", "targets"},
+    "synthesize": {*AMPLITUDES, "diaphragm_per_surface", "input_state", "phases", "model", "targets"},
     "accumulate": {"fractions", "delivered", "spread_evenly", "extras", "alpha_beta", *_REGISTRATION},
     "register": _REGISTRATION,
 }

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from pydicom import Dataset
 
 from dicomnode.errors import Refusal
@@ -54,3 +55,33 @@ def save_object(source: Dataset | Path, folder: Path) -> None:
         target.hardlink_to(source)
     else:
         source.save_as(target, enforce_file_format=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """The file is the old one or the new one, whenever the power goes."""
+    staging = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        staging.write_bytes(content)
+        sync(staging)
+        staging.replace(path)
+    except OSError as error:
+        raise Refusal(f"{path} cannot be written: {error.strerror}.") from error
+
+
+@contextmanager
+def resumable(folder: Path) -> Iterator[None]:
+    """A folder that is new, or that an earlier run of ours began, held against a second run."""
+    mark = folder / ".resumable"
+    try:
+        if folder.exists() and any(folder.iterdir()) and not mark.exists():
+            raise Refusal(f"{folder} is not empty, and holds no run to go on with. Name a new folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout as error:
+        raise Refusal(f"Another run is using {folder}. Wait for it, or name another folder.") from error
+    except OSError as error:
+        raise Refusal(f"{folder} cannot be written: {error.strerror}. Name another folder.") from error
+    with lock:
+        yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,16 +21,19 @@ from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
-from dicomnode.motion.breathing import Breathing, state_at
-from dicomnode.motion.continuation import continue_motion
+from dicomnode.motion.breathing import Breathing
+from dicomnode.motion.cycle import Cycle, State
+from dicomnode.motion.population import excursion_mm
+from dicomnode.motion.prediction import predict
+from dicomnode.pipelines.amplitude import Amplitude
 from dicomnode.pipelines.cases import SynthesisCase
 from dicomnode.pipelines.devices import choose_device
-from dicomnode.pipelines.models import load_model, model_bytes
+from dicomnode.pipelines.models import load_model, model_bytes, model_name
 from dicomnode.pipelines.result import Result, digests, provenance
 from dicomnode.pipelines.settings import Progress, Settings, no_progress
 
 FIRST_SERIES_NUMBER = 4000
-STATES = {"exhale": 0.0, "mid": 0.5, "inhale": 1.0}
+STATES = {"exhale": State(0.0, 0.0), "mid": State(0.5, 0.5), "inhale": State(1.0, 1.0)}
 STATE_ASSUMED = "assumed: a free-breathing CT has no known state"
 TUMOUR = re.compile(r"gtv|tumou?r|lesion|nodule", re.IGNORECASE)
 
@@ -47,36 +50,42 @@ def synthesize(
     settings: Settings,
     points: np.ndarray | None = None,
     progress: Progress = no_progress,
+    cycle: Cycle | None = None,
+    amplitude_is: str = "given",
 ) -> Synthesis:
-    device, weights = choose_device(settings.device), model_bytes(settings.model)
+    """`cycle` is a trace's. `amplitude_is` says where the settings' amplitude came from."""
+    device, weights, cycle = choose_device(settings.device), model_bytes(settings.model), cycle or Cycle.sinusoid()
     model = load_model(weights)
+    amplitude = Amplitude.of(settings, model, amplitude_is)
     progress("Finding the lungs", 0.0)
     ct = read_ct(case.ct).to(device)
     thorax = Thorax.of(ct)
-    ct_state, state_source = _input_state(case.ct, settings)
+    ct_state, state_source = _input_state(case.ct, settings, cycle)
     structures = read_structures(case.structure_set, ct.grid.z) if case.structure_set else []
     targets = _targets(structures, settings.targets)
 
     progress("Modelling the motion", 0.1)
-    diaphragm_mm = model.typical_excursion_mm if settings.diaphragm_mm is None else settings.diaphragm_mm
-    in_lungs = model.in_lungs(thorax.grid.points().numpy()[thorax.lungs])
-    motion = continue_motion(thorax, in_lungs, diaphragm_mm, device)
-    breathing = Breathing(ct, thorax, motion, ct_state, state_is_known=state_source != STATE_ASSUMED)
-    phases = [100 * k / settings.phases for k in range(settings.phases)]
-    envelopes = [
-        breathing.envelope(target, _envelope_of(target, k, len(targets)), [state_at(p) for p in phases])
-        for k, target in enumerate(targets, 1)
-    ]
+    motion = predict(model, ct, thorax, amplitude.diaphragm_mm, settings.surface_mm)
+    breathing, diaphragm_mm = Breathing(ct, thorax, motion, ct_state), amplitude.diaphragm_mm
+    if diaphragm_mm is None:
+        diaphragm_mm = round(excursion_mm(motion.whole[2][thorax.lungs]), 1)
+    phases = {100 * k / settings.phases: cycle.state_at(100 * k / settings.phases) for k in range(settings.phases)}
+    reach, span = cycle.reach, cycle.reach[1] - cycle.reach[0]
+    if state_source == STATE_ASSUMED:  # the CT may have caught either end of a breath
+        reach = ct_state.diaphragm - span, ct_state.diaphragm + span
+    named = {target: _envelope_of(target, k, len(targets)) for k, target in enumerate(targets, 1)}
+    envelopes = breathing.envelopes(named, reach, list(phases.values()))
 
-    amplitude_source = "the population's median" if settings.diaphragm_mm is None else "given"
     derivation = (
-        f"Synthetic: a prediction, not a measurement. Research use only. Population motion model; diaphragm "
-        f"excursion {diaphragm_mm:g} mm ({amplitude_source}); input state {ct_state:.2f} of a breath ({state_source})."
+        f"Synthetic: a prediction, not a measurement. Research use only. Motion model: "
+        f"{model_name(settings.model, weights)}; diaphragm excursion {diaphragm_mm:g} mm ({amplitude.source}); input "
+        f"state {ct_state.diaphragm:.2f} of a breath ({state_source}); "
+        f"{'traced' if cycle.facts else 'sinusoidal'} cycle."
     )
-    notes = list(case.notes)
+    notes = [*case.notes, *cycle.notes]
     if not targets:
         notes.append("No ROI is a GTV or is named as a tumour, so there is no envelope.")
-    elif not breathing.state_is_known:
+    elif state_source == STATE_ASSUMED:
         notes.append(
             "The CT may have caught the tumour at either end of a breath, so the envelope reaches a whole breath "
             "each way, beyond the phases. If its state is known, give --input-state."
@@ -84,21 +93,25 @@ def synthesize(
     summary = provenance("synthesize", settings.of("synthesize"), device.type, case.inputs) | {
         "synthetic": True,
         "diaphragm_mm": diaphragm_mm,
-        "diaphragm_source": amplitude_source,
-        "input_state": round(ct_state, 3),
+        "diaphragm_source": amplitude.source,
+        "model": model_name(settings.model, weights),
+        "trace": cycle.facts or None,
+        "input_state": round(ct_state.diaphragm, 3),
         "input_state_source": state_source,
         "lung_volume_cc": round(thorax.lung_volume_cc),
-        "phases": phases,
+        "phases": list(phases),
+        "states": [round(state.diaphragm, 3) for state in phases.values()],
         "structures": _motions(breathing, structures, dict(zip(targets, envelopes, strict=True))),
         "notes": notes,
     }
-    key = fingerprint(digests(case.inputs), settings.of("synthesize"), hashlib.sha256(weights).hexdigest(), device.type)
+    breath = hashlib.sha256(weights).hexdigest(), list(phases.values()), reach, derivation
+    key = fingerprint(digests(case.inputs), settings.of("synthesize"), *breath, device.type)
     objects = _objects(case, breathing, structures, envelopes, phases, key, derivation, progress)
     paths = None if points is None else _paths(breathing, points, phases)
     return Synthesis(summary, case.ct.first, objects, paths, breathing, targets, envelopes)
 
 
-def _input_state(ct: Series, settings: Settings) -> tuple[float, str]:
+def _input_state(ct: Series, settings: Settings, cycle: Cycle) -> tuple[State, str]:
     if settings.input_state is not None:
         return STATES[settings.input_state], "given"
     if ct.is_breath_hold:
@@ -107,7 +120,7 @@ def _input_state(ct: Series, settings: Settings) -> tuple[float, str]:
             "To go on, say which state is nearest with --input-state."
         )
     if ct.phase_percent is not None:
-        return state_at(ct.phase_percent), "from the series description"
+        return cycle.state_at(ct.phase_percent), "from the series description"
     return STATES["mid"], STATE_ASSUMED
 
 
@@ -141,12 +154,12 @@ def _motions(
     return motions
 
 
-def _paths(breathing: Breathing, points: np.ndarray, phases: Sequence[float]) -> list[dict[str, float]]:
+def _paths(breathing: Breathing, points: np.ndarray, phases: Mapping[float, State]) -> list[dict[str, float]]:
     start = breathing.ct.values.new_tensor(points)
     return [
         {"phase": phase, "x": x, "y": y, "z": z}
-        for phase in phases
-        for x, y, z in breathing.forward(state_at(phase))(start).tolist()
+        for phase, state in phases.items()
+        for x, y, z in breathing.move(state)(start).tolist()
     ]
 
 
@@ -155,7 +168,7 @@ def _objects(
     breathing: Breathing,
     structures: Sequence[Structure],
     envelopes: Sequence[Structure],
-    phases: Sequence[float],
+    phases: Mapping[float, State],
     key: str,
     derivation: str,
     progress: Progress,
@@ -170,18 +183,19 @@ def _objects(
             images = derived_images(case.ct, own_key)
             yield write_structures(drawn, images, like, own_key, label, FIRST_SERIES_NUMBER + 100 + number, derivation)
 
-    states = [state_at(phase) for phase in phases]
     total, brightest = torch.zeros_like(breathing.ct.values), torch.full_like(breathing.ct.values, -torch.inf)
-    distinct = list(dict.fromkeys(states))
+    distinct = list(dict.fromkeys(phases.values()))
     for done, state in enumerate(distinct):
         progress("Writing the phases", 0.2 + 0.8 * done / (len(distinct) + 1))
-        image, drawn = breathing.image(state), breathing.structures(structures, state)
+        phase = breathing.at(state)
+        image, drawn = phase.image(), phase.structures(structures)
         torch.maximum(brightest, image.values, out=brightest)
-        for number in np.flatnonzero(np.equal(states, state)).tolist():
-            total += image.values
-            yield from series(number, f"{phases[number]:.1f}%", image, drawn)
+        for number, percent in enumerate(phases):
+            if phases[percent] == state:
+                total += image.values
+                yield from series(number, f"{percent:.1f}%", image, drawn)
 
     progress("Writing the average and the MIP", 0.9)
-    drawn = [*breathing.structures(structures, round(float(np.mean(states)), 9)), *envelopes]
+    drawn = [*breathing.at(State(*np.mean(list(phases.values()), axis=0).round(9))).structures(structures), *envelopes]
     yield from series(len(phases), "AVG", Volume(total / len(phases), breathing.ct.grid), drawn)
     yield from series(len(phases) + 1, "MIP", Volume(brightest, breathing.ct.grid), drawn)

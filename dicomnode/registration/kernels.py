@@ -24,11 +24,15 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
     return kernel
 
 
-def run(kernel: Callable[..., None], displacement: Tensor, *constants: Tensor | float) -> tuple[Tensor, Tensor]:
-    """A kernel's energies and gradients."""
+def share_threads() -> None:
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
     torch.set_num_threads(threads)  # the two share an OpenMP pool, which numba resizes when it starts
+
+
+def run(kernel: Callable[..., None], displacement: Tensor, *constants: Tensor | float) -> tuple[Tensor, Tensor]:
+    """A kernel's energies and gradients."""
+    share_threads()
     energy, gradient = torch.zeros(len(displacement), dtype=torch.float64), torch.zeros(displacement.shape)
     plain = tuple(v.contiguous().numpy() if isinstance(v, Tensor) else np.float32(v) for v in constants)
     kernel(displacement.contiguous().numpy(), plain, energy.numpy(), gradient.numpy())
@@ -104,26 +108,13 @@ def _mismatch(v: np.ndarray, g: np.ndarray, constants: Constants) -> float:
     """The sum of (gain * (value - image(voxel - u)))^2 / 2, with `terms` (value, gain)."""
     nodes, shares, voxels, terms, image, spacing_mm = constants
     depth, height, width = image.shape
-    flat, zero, total = image.ravel(), np.float32(0), 0.0
+    flat, total = image.ravel(), 0.0
     for p in range(len(nodes)):
         x, y, z = voxels[p, 0], voxels[p, 1], voxels[p, 2]
         for corner in range(4):
             node, share = np.uint32(nodes[p, corner]), shares[p, corner] / spacing_mm
             x, y, z = x - share * v[node, 0], y - share * v[node, 1], z - share * v[node, 2]
-        i, wx, dx = _spline(x, width)
-        j, wy, dy = _spline(y, height)
-        k, wz, dz = _spline(z, depth)
-        value = sx = sy = sz = zero
-        for a in range(3):
-            plane = along_x = along_y = zero
-            for b in range(3):
-                at = ((k + a) * height + j + b) * width + i
-                left, middle, right = flat[np.uint64(at)], flat[np.uint64(at + 1)], flat[np.uint64(at + 2)]
-                row = wx[0] * left + wx[1] * middle + wx[2] * right
-                plane, along_y = plane + wy[b] * row, along_y + dy[b] * row
-                along_x += wy[b] * (dx[0] * left + dx[1] * middle + dx[2] * right)
-            value, sz = value + wz[a] * plane, sz + dz[a] * plane
-            sx, sy = sx + wz[a] * along_x, sy + wz[a] * along_y
+        value, sx, sy, sz = spline(flat, depth, height, width, x, y, z)
         residual = terms[p, 1] * (terms[p, 0] - value)
         total += residual * residual / 2
         force = residual * terms[p, 1] / spacing_mm
@@ -135,11 +126,33 @@ def _mismatch(v: np.ndarray, g: np.ndarray, constants: Constants) -> float:
     return total
 
 
+@numba.njit(inline="always")
+def spline(
+    flat: np.ndarray, depth: int, height: int, width: int, x: np.float32, y: np.float32, z: np.float32
+) -> tuple[np.float32, np.float32, np.float32, np.float32]:
+    """A quadratic B-spline's value, and its slopes along x, y and z."""
+    i, wx, dx = _weights(x, width)
+    j, wy, dy = _weights(y, height)
+    k, wz, dz = _weights(z, depth)
+    value = sx = sy = sz = np.float32(0)
+    for a in range(3):
+        plane = along_x = along_y = np.float32(0)
+        for b in range(3):
+            at = ((k + a) * height + j + b) * width + i
+            left, middle, right = flat[np.uint64(at)], flat[np.uint64(at + 1)], flat[np.uint64(at + 2)]
+            row = wx[0] * left + wx[1] * middle + wx[2] * right
+            plane, along_y = plane + wy[b] * row, along_y + dy[b] * row
+            along_x += wy[b] * (dx[0] * left + dx[1] * middle + dx[2] * right)
+        value, sz = value + wz[a] * plane, sz + dz[a] * plane
+        sx, sy = sx + wz[a] * along_x, sy + wz[a] * along_y
+    return value, sx, sy, sz
+
+
 Three = tuple[np.float32, np.float32, np.float32]
 
 
 @numba.njit(inline="always")
-def _spline(position: np.float32, count: int) -> tuple[int, Three, Three]:
+def _weights(position: np.float32, count: int) -> tuple[int, Three, Three]:
     """The first of the three voxels of a quadratic B-spline, their weights, and the weights' derivatives."""
     half = np.float32(0.5)
     position = min(position, np.float32(count - 2)) if position > 1 else np.float32(1)

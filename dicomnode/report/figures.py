@@ -86,7 +86,7 @@ def dvh_band(outcome: Outcome, top_gy: float, word: str) -> str:
         axes.axhline(0, color="k", linestyle="--", linewidth=1)
         axes.set(xlabel="Fractions delivered", ylabel="\N{GREEK CAPITAL LETTER DELTA} mean (Gy)")
         axes.locator_params("x", integer=True)
-    return _data_url(figure)
+    return data_url(figure)
 
 
 def dose_difference(result: DeliveredDose) -> str:
@@ -102,7 +102,7 @@ def dose_difference(result: DeliveredDose) -> str:
         image.set_alpha(np.nan_to_num(np.abs(cut.values(difference)) / limit * 2).clip(0, 0.85))
         axes.set_title(plane)
     figure.colorbar(image, ax=row, label="Difference from the plan (Gy)", shrink=0.8)
-    return _data_url(figure)
+    return data_url(figure)
 
 
 def breathing_extremes(result: Synthesis) -> str:
@@ -114,8 +114,8 @@ def breathing_extremes(result: Synthesis) -> str:
         low, high = grid.box_of(breathing.thorax.lungs)
         centre = low + (high - low) * [0.25, 0.6, 0.5]
     figure, rows = _panels(2, 2)
-    for column, (name, state) in enumerate((("end-exhale", 0.0), ("end-inhale", 1.0))):
-        image, targets = breathing.image(state), breathing.structures(result.targets, state)
+    for column, (name, phase) in enumerate(zip(("end-exhale", "end-inhale"), breathing.ends, strict=True)):
+        image, targets = phase.image(), phase.structures(result.targets)
         for row, plane in zip(rows, ("Coronal", "Sagittal"), strict=True):
             cut = Cut(plane, centre, grid)
             cut.show(row[column], image, -1000, 400)
@@ -123,12 +123,12 @@ def breathing_extremes(result: Synthesis) -> str:
                 for structure in (s for s in structures if s.has_volume):
                     cut.outline(row[column], structure.solid, 0.0, colour)
             row[column].set_title(f"{plane}, {name}")
-    return _data_url(figure)
+    return data_url(figure)
 
 
 def before_and_after(result: Registration) -> str:
     alignment = result.alignment
-    box, to_scan = alignment.posterior.mesh.nodes, alignment.posterior.to_scan
+    box, to_scan = alignment.field.grid, alignment.to_scan
     figure, rows = _panels(2, 3)
     for row, name, field in zip(rows, ("rigid", "deformed"), (alignment.field.scaled(0), alignment.field), strict=True):
         for axes, plane in zip(row, PLANES, strict=True):
@@ -137,7 +137,7 @@ def before_and_after(result: Registration) -> str:
             for level in (-400, 250):
                 cut.outline(axes, alignment.reference.image, level, ORANGE)
             axes.set_title(f"{plane}, {name}")
-    return _data_url(figure)
+    return data_url(figure)
 
 
 def _panels(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
@@ -145,7 +145,7 @@ def _panels(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
     return figure, figure.subplots(rows, columns, squeeze=False).tolist()
 
 
-def _data_url(figure: Figure) -> str:
+def data_url(figure: Figure) -> str:
     picture = BytesIO()
     figure.savefig(picture, format="png", dpi=100)
     return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()

@@ -3,14 +3,15 @@
 import csv
 import json
 from pathlib import Path
+from typing import Any
 
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import dvh_table
 from dicomnode.pipelines.image_files import write_field
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
-from dicomnode.pipelines.staging import save_object
-from dicomnode.report.html import render
+from dicomnode.pipelines.staging import save_object, write_whole
+from dicomnode.report.html import render, templates
 
 
 def write_result(result: Result, folder: Path) -> None:
@@ -18,8 +19,7 @@ def write_result(result: Result, folder: Path) -> None:
     (folder / "dicom").mkdir()
     for dataset in result.objects:
         save_object(dataset, folder / "dicom")
-    summary = json.dumps(result.summary, indent=2, ensure_ascii=False, allow_nan=False)
-    (folder / "summary.json").write_text(summary + "\n", encoding="utf-8")
+    _write_summary(result.summary, folder)
     (folder / "report.html").write_text(render(result), encoding="utf-8")
     if result.points:
         with (folder / "points.csv").open("w", newline="") as stream:
@@ -30,4 +30,15 @@ def write_result(result: Result, folder: Path) -> None:
         curves = json.dumps(dvh_table(result.course.outcomes), ensure_ascii=False, allow_nan=False)
         (folder / "dvh.json").write_text(curves + "\n", encoding="utf-8")
     if isinstance(result, Registration):
-        write_field(result.alignment.field.then(result.alignment.posterior.to_scan), folder / "field.mha")
+        write_field(result.alignment.field.then(result.alignment.to_scan), folder / "field.mha")
+
+
+def write_card(summary: dict[str, Any], folder: Path) -> None:
+    """Beside a trained model."""
+    _write_summary(summary, folder)
+    write_whole(folder / "model.md", f"{templates().get_template('model_card.md').render(summary=summary)}\n".encode())
+
+
+def _write_summary(summary: dict[str, Any], folder: Path) -> None:
+    text = json.dumps(summary, indent=2, ensure_ascii=False, allow_nan=False)
+    write_whole(folder / "summary.json", f"{text}\n".encode())

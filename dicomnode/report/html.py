@@ -5,19 +5,24 @@ from typing import Any
 import jinja2
 
 from dicomnode.pipelines.accumulate import DeliveredDose
+from dicomnode.pipelines.evaluate import Evaluation, rows_of
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.synthesize import Synthesis
-from dicomnode.report import figures
+from dicomnode.report import evaluation, figures
 
 
-def render(result: Result) -> str:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dicomnode.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["number"] = lambda value, digits=2: "unknown" if value is None else f"{value:z.{digits}f}"
     environment.filters["percent"] = lambda value: "unknown" if value is None else f"{value:.0%}"
-    template = environment.get_template(f"{result.summary['pipeline']}.html")
+    return environment
+
+
+def render(result: Result) -> str:
+    template = templates().get_template(f"{result.summary['pipeline']}.html")
     return template.render(summary=result.summary, patient=result.patient, **_pictures(result))
 
 
@@ -29,5 +34,10 @@ def _pictures(result: Result) -> dict[str, Any]:
         return {"word": word, "bands": bands, "picture": figures.dose_difference(result)}
     if isinstance(result, Synthesis):
         return {"picture": figures.breathing_extremes(result)}
+    if isinstance(result, Evaluation):
+        pictures = zip(
+            map(evaluation.inhales, result.inhales), map(evaluation.by_phase, result.summary["4dcts"]), strict=True
+        )
+        return {"pictures": list(pictures), "rows_of": rows_of}
     assert isinstance(result, Registration)
     return {"picture": figures.before_and_after(result)}

@@ -1,0 +1,99 @@
+"""The commands that fit and score a motion model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dicomnode.cli import options
+from dicomnode.cli.terminal import print_json, print_notes, print_table, progress_bar
+from dicomnode.dicom.collection import Collection
+from dicomnode.dicom.inputs import read_inputs
+from dicomnode.motion.training import Loss
+from dicomnode.pipelines.settings import DEFAULT_MODEL, Amplitude, Settings, Training
+from dicomnode.pipelines.staging import resumable, staged
+
+Scans = Annotated[list[Path], Argument(metavar="INPUT...", help="Measured 4DCTs: DICOM files, folders and zip files.")]
+
+
+def train(
+    inputs: Scans,
+    out: Annotated[Path, Option(metavar="DIR", help="For the model and its card. The same command resumes in it.")],
+    epochs: Annotated[int, Option(help="Passes over every pair of phases.")] = 20,
+    start: Annotated[
+        str | None, Option("--from", metavar="network|FILE", help="Weights to go on from. Default: from scratch.")
+    ] = None,
+    amplitude: Annotated[Amplitude, Option(help="What the model is told of a breath's depth.")] = "diaphragm",
+    loss: Annotated[Loss, Option(help="The paper's, or one of its ablations.")] = "field+joint-gan",
+    size: Annotated[
+        int | None, Option(help="The cube's edge in voxels: 32, 64 or the paper's 128. Default: 64.")
+    ] = None,
+    width: Annotated[int | None, Option(help="Channels of the first layer. Default: 16; the paper has 64.")] = None,
+    held_out: Annotated[
+        list[str] | None, Option(metavar="PATIENT_ID", help="Scored, not trained on. Repeatable. Default: a fifth.")
+    ] = None,
+    cache: Annotated[Path | None, Option(metavar="DIR", help="For the registrations. Default: in --out.")] = None,
+    json: options.Json = False,
+    device: options.OnDevice = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Fit a motion model to a clinic's own 4DCTs.
+
+    Example: dicomnode train 4dcts/ --from network --out model
+    """
+    settings = Training.checked(
+        epochs=epochs,
+        start=start,
+        amplitude=amplitude,
+        loss=loss,
+        size=size,
+        width=width,
+        held_out=sorted({patient.strip() for patient in held_out or ()}),
+        device=device,
+        seed=seed,
+    )
+    from dicomnode.pipelines.train import MODEL, train
+    from dicomnode.report.folder import write_card
+
+    with options.scratch_folder() as scratch, resumable(out), progress_bar(logged=True) as progress:
+        collection = Collection(read_inputs(inputs, scratch).require_readable())
+        summary = train(collection, settings, out, cache or out / "labels", progress)
+        write_card(summary, out)
+    if json:
+        print_json(summary)
+        return
+    print_table(["Model", "Error on held-out patients (mm)"], summary["held_out_error_mm"].items())
+    print_notes(summary["notes"])
+    print(f"Model: {out / MODEL}")
+
+
+def evaluate(
+    inputs: Scans,
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for summary.json and report.html.")],
+    model: options.Model = DEFAULT_MODEL,
+    landmarks: Annotated[
+        Path | None, Option(metavar="DIR", help="A CSV (x,y,z) for each phase of one 4DCT, named like 00.csv, 10.csv.")
+    ] = None,
+    diaphragm_mm: Annotated[float | None, Option(help="The excursion to predict. Default: as measured.")] = None,
+    json: options.Json = False,
+    device: options.OnDevice = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Score a motion model against measured 4DCTs, beside no motion and the population model.
+
+    Example: dicomnode evaluate 4dct/ --model model/model.safetensors --out scores
+    """
+    settings = Settings.checked(model=model, diaphragm_mm=diaphragm_mm, device=device, seed=seed)
+    from dicomnode.pipelines.evaluate import evaluate, rows_of
+    from dicomnode.report.folder import write_result
+
+    with options.scratch_folder() as scratch, staged(out) as folder, progress_bar() as progress:
+        result = evaluate(Collection(read_inputs(inputs, scratch).require_readable()), settings, landmarks, progress)
+        write_result(result, folder)
+    if json:
+        print_json(result.summary)
+        return
+    for key, title in (("end_inhale", "At end-inhale"), ("all_phases", "Mean of the phases")):
+        print_table([title, *result.summary[key]], rows_of(result.summary[key]))
+    print_notes(result.summary["notes"])
+    print(f"Report: {out / 'report.html'}")

@@ -1,0 +1,44 @@
+"""One CT's motion, from either kind of model."""
+
+import numpy as np
+import torch
+
+from dicomnode.geometry.body import distance_to
+from dicomnode.geometry.sampling import resample
+from dicomnode.geometry.volume import Volume
+from dicomnode.motion.anatomy import Thorax
+from dicomnode.motion.continuation import Continuation
+from dicomnode.motion.network import Generator, cube, lung_box, reduced
+from dicomnode.motion.population import PopulationModel
+from dicomnode.motion.sliding import SlidingMotion
+
+Model = PopulationModel | Generator
+PLEURA_MM = 12.0  # the network blurs the slide at the chest wall, so it is believed only this far inside
+
+
+def takes_surface(model: Model) -> bool:
+    return isinstance(model, Generator) and bool(model.by_surface)
+
+
+def predict(
+    model: Model, ct: Volume, thorax: Thorax, diaphragm_mm: float | None, surface_mm: float | None = None
+) -> SlidingMotion:
+    """With `diaphragm_mm`, scaled to exactly that excursion. `surface_mm` alone is for a model that takes it."""
+    grid = thorax.grid
+    if isinstance(model, PopulationModel):
+        in_lungs = model.in_lungs(grid.points().numpy()[thorax.lungs])
+        return SlidingMotion(grid, ct.device, Continuation(thorax, thorax.lungs)(in_lungs, diaphragm_mm))
+
+    size, amplitude_mm = int(model.size), surface_mm
+    if diaphragm_mm is not None:
+        amplitude_mm = diaphragm_mm / float(model.diaphragm_per_surface) if model.by_surface else diaphragm_mm
+    assert amplitude_mm is not None
+    box = cube(lung_box(thorax), size, grid.frame)
+    hu = reduced(ct, size).resampled_to(box).values
+    known = box.contains(grid.points()).numpy() & (distance_to(~thorax.cavity, grid.spacing) > PLEURA_MM)
+    continuation, breaths = Continuation(thorax, known), []
+    for share in (1.0, 0.5):
+        with torch.no_grad():
+            field = resample(model.to(ct.device)(hu, share * amplitude_mm), box, grid).cpu().numpy()
+        breaths.append(continuation(np.asarray(field[:, known].T), diaphragm_mm and share * diaphragm_mm))
+    return SlidingMotion(grid, ct.device, *breaths)

@@ -1,0 +1,46 @@
+"""How deep the breath is, and who said so."""
+
+from dataclasses import dataclass
+
+from dicomnode.errors import Refusal
+from dicomnode.motion.network import Generator
+from dicomnode.motion.prediction import Model, takes_surface
+from dicomnode.pipelines.models import load_model, model_bytes
+from dicomnode.pipelines.settings import MOST_DIAPHRAGM_MM, Settings
+
+TYPICAL_DIAPHRAGM_MM = 15.0
+
+
+@dataclass(frozen=True)
+class Amplitude:
+    diaphragm_mm: float | None  # None where the model takes the surface's amplitude, and finds the excursion itself
+    source: str
+
+    @classmethod
+    def of(cls, settings: Settings, model: Model, given: str) -> "Amplitude":
+        """`given` says where the settings' amplitude came from, if they have one."""
+        if settings.diaphragm_mm is not None:
+            return cls(settings.diaphragm_mm, given)
+        if settings.surface_mm is None:
+            return cls(TYPICAL_DIAPHRAGM_MM, "the population's median")
+        ratio, whose = _calibration(settings, model)
+        if settings.surface_mm * ratio > MOST_DIAPHRAGM_MM:
+            raise Refusal(
+                f"A surface amplitude of {settings.surface_mm:g} mm stands for {settings.surface_mm * ratio:.0f} mm at "
+                f"the diaphragm, and the limit is {MOST_DIAPHRAGM_MM}. It is the mean rise of the whole chest, seldom "
+                "over 3.5 mm. For a marker's or a belt's amplitude, give its own --diaphragm-per-surface."
+            )
+        surface = f"{settings.surface_mm:g} mm at the body surface, {given}"
+        if takes_surface(model) and settings.diaphragm_per_surface is None:
+            return cls(None, f"predicted from {surface}")
+        return cls(round(settings.surface_mm * ratio, 2), f"{surface}, times {ratio:.3g}, {whose}")
+
+
+def _calibration(settings: Settings, model: Model) -> tuple[float, str]:
+    if settings.diaphragm_per_surface is not None:
+        return settings.diaphragm_per_surface, "the calibration given"
+    if isinstance(model, Generator) and model.diaphragm_per_surface:
+        return float(model.diaphragm_per_surface), "the ratio in the model's training set"
+    shipped = load_model(model_bytes("network"))
+    assert isinstance(shipped, Generator)
+    return float(shipped.diaphragm_per_surface), "the ratio in the shipped network's training set"

@@ -1,0 +1,209 @@
+"""A motion model against measured 4DCTs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dicomnode.dicom.collection import Collection
+from dicomnode.dicom.ct import read_ct
+from dicomnode.dicom.phases import NO_4DCT, MeasuredScan, measured_scans, percent_of
+from dicomnode.dicom.rtstruct import read_structures
+from dicomnode.dicom.series import Series
+from dicomnode.errors import Refusal
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.volume import Volume
+from dicomnode.motion.anatomy import SPACING_MM
+from dicomnode.motion.breathing import EXHALE, Breathing
+from dicomnode.motion.cycle import State
+from dicomnode.motion.metrics import Appearance, Scores, compare, regularity
+from dicomnode.motion.network import Generator
+from dicomnode.motion.prediction import Model, predict, takes_surface
+from dicomnode.pipelines.devices import choose_device
+from dicomnode.pipelines.labels import end_exhale
+from dicomnode.pipelines.models import load_model, model_bytes, model_name
+from dicomnode.pipelines.points import read_points
+from dicomnode.pipelines.result import Result, provenance, rounded
+from dicomnode.pipelines.settings import Progress, Settings, no_progress
+
+STILL = "no motion"
+PHASE_SUFFIX = re.compile(r"(_c\d\d|[\s_]*\d{1,2}\s*%|[\s_]+[tp]?\d?0)$", re.IGNORECASE)  # Tumor_c40, GTV 50%, GTV_00
+TITLES = {
+    "landmark_error_mm": "Landmark error (mm)",
+    "field_error_mm": "Error against the registration, in the lungs (mm)",
+    "mae_hu": "Mean absolute error (HU)",
+    "ssim": "SSIM",
+    "lung_volume_variation_percent": "Lung volume variation (%)",
+    "dice": "Dice",
+    "centre_error_mm": "centre of mass error (mm)",
+    "total_variation": "Total variation of the field (mm/mm)",
+    "lung_jacobian": "Mean Jacobian in the lungs",
+    "least_jacobian": "Least Jacobian",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation(Result):
+    inhales: list[dict[str, Volume]]  # of each 4DCT, by model and as "measured"
+
+
+def evaluate(
+    collection: Collection, settings: Settings, landmarks: Path | None = None, progress: Progress = no_progress
+) -> Evaluation:
+    device, scans = choose_device(settings.device), list(measured_scans(collection))
+    weights = {name: model_bytes(name) for name in ("population", settings.model)}
+    models = {model_name(name, content): load_model(content) for name, content in weights.items()}
+    if not scans:
+        raise Refusal(NO_4DCT)
+    if landmarks and len(scans) > 1:
+        raise Refusal(f"--landmarks is for one 4DCT, and the input has {len(scans)}. Give only that one.")
+    scored, inhales, notes = [], [], []
+    for number, scan in enumerate(scans):
+        progress(f"Scoring 4DCT {number + 1} of {len(scans)}", number / len(scans))
+        try:
+            scan.check(collection)
+            points = _landmarks(landmarks, scan, device) if landmarks else {}
+            found, images = _score(scan, collection, models, points, settings.diaphragm_mm, device)
+        except Refusal as refusal:
+            notes.append(f"{scan.name} cannot be scored. {refusal}")
+        else:
+            scored.append(found)
+            inhales.append(images)
+    if not scored:
+        raise Refusal(" ".join(notes[:3]))
+    notes.append("Scores are too good for any patient whom the model was trained on.")
+    phases = [phase for found in scored for phase in found["phases"]]
+    deepest = [phase for found in scored for phase in found["phases"] if phase["phase"] == found["end_inhale"]]
+    parameters = settings.model_dump(include={"model", "diaphragm_mm"})
+    summary = provenance("evaluate", parameters, device.type, [image for scan in scans for image in scan.images]) | {
+        "end_inhale": _means(deepest),
+        "all_phases": _means(phases),
+        "4dcts": scored,
+        "notes": notes,
+    }
+    return Evaluation(summary, None, [], None, inhales)
+
+
+def rows_of(means: Mapping[str, Scores]) -> Iterator[list[Any]]:
+    """A title, and each model's score."""
+    for key in means[STILL]:
+        owner, colon, metric = key.rpartition(": ")
+        yield [owner + colon + TITLES[metric], *(scores.get(key) for scores in means.values())]
+
+
+def _score(
+    scan: MeasuredScan,
+    collection: Collection,
+    models: Mapping[str, Model],
+    landmarks: Mapping[Series, Tensor],
+    diaphragm_mm: float | None,
+    device: torch.device,
+) -> tuple[dict[str, Any], dict[str, Volume]]:
+    """As in the paper, each phase is predicted from end-exhale and that phase's measured amplitude."""
+    size = max([64, *(int(model.size) for model in models.values() if isinstance(model, Generator))])
+    reference, exhale, reduced = end_exhale(scan, size, device)
+    if landmarks and reference not in landmarks:
+        raise Refusal(f"Its end-exhale phase is {percent_of(reference):g}%, which has no landmarks. Add them.")
+    examples = {series: exhale.to(image) for series, image in reduced.items() if series is not reference}
+    inhale = max(examples, key=lambda series: examples[series].diaphragm_mm)
+    deepest, thorax, points = examples[inhale], exhale.thorax, exhale.lung_points
+    if deepest.diaphragm_mm < 1:
+        raise Refusal("Its diaphragm moves less than 1 mm, so there is no breath to predict.")
+
+    def appearance(series: Series, lung_points: Tensor) -> Appearance:
+        return Appearance(_image(series, device), _drawn(collection, series), lung_points, landmarks.get(series))
+
+    start, breaths = appearance(reference, points), {}
+    for name, model in models.items():
+        if takes_surface(model) and diaphragm_mm is None:
+            if not deepest.surface_mm > 0:
+                raise Refusal("Its anterior skin is out of view or does not move, and this model needs its amplitude.")
+            motion = predict(model, start.image, thorax, None, deepest.surface_mm)
+            shares = {series: example.surface_mm / deepest.surface_mm for series, example in examples.items()}
+        else:
+            motion = predict(model, start.image, thorax, deepest.diaphragm_mm if diaphragm_mm is None else diaphragm_mm)
+            shares = {series: example.diaphragm_mm / deepest.diaphragm_mm for series, example in examples.items()}
+        breaths[name] = Breathing(start.image, thorax, motion, EXHALE), shares
+
+    pictures: dict[str, Volume] = {}
+    box, phases = start.image.grid.window(*exhale.box), []
+    assert box is not None
+    for series, example in examples.items():
+        true = appearance(series, example.field(points))
+        scores = {
+            STILL: compare(start, true, start, box)
+            | regularity(example.field.scaled(0).resampled_to(thorax.grid), thorax.body, thorax.lungs)
+        }
+        images = {"measured": true.image, STILL: start.image}
+        for name, (breathing, shares) in breaths.items():
+            phase = breathing.at(State(shares[series], shares[series]))
+            drawn = dict(zip(start.structures, phase.structures(start.structures.values()), strict=True))
+            marks = None if start.landmarks is None else phase.move(start.landmarks)
+            predicted = Appearance(phase.image(), drawn, phase.move(points), marks)
+            scores[name] = compare(predicted, true, start, box) | regularity(
+                phase.move.forward(), thorax.body, thorax.lungs
+            )
+            images[name] = predicted.image
+        pictures = {name: image[box].to("cpu") for name, image in images.items()} if series is inhale else pictures
+        amplitudes = _plain({"diaphragm_mm": example.diaphragm_mm, "surface_mm": example.surface_mm})
+        phases.append({"phase": percent_of(series), **amplitudes, "scores": {k: _plain(v) for k, v in scores.items()}})
+    ends = {"end_exhale": percent_of(reference), "end_inhale": percent_of(inhale)}
+    return {"series": reference.uid, **ends, "phases": phases}, pictures
+
+
+def _image(series: Series, device: torch.device) -> Volume:
+    """No finer than the paper's cube, which is what its scores were taken on."""
+    ct = read_ct(series).to(device)
+    spacing = np.maximum(ct.grid.spacing, SPACING_MM)
+    grid = Grid.covering(ct.grid.low, ct.grid.high, spacing, ct.grid.frame)
+    return ct.resampled_to(grid, 0.4 * np.sqrt(spacing**2 - ct.grid.spacing**2))
+
+
+def _drawn(collection: Collection, series: Series) -> dict[str, Structure]:
+    """The solid anatomy on a phase, by its name without the phase, where that is still its own."""
+    header = collection.structure_set_on(series)
+    found = [s for s in read_structures(header, series.z) if s.is_anatomy and s.has_volume] if header else []
+    stems = [PHASE_SUFFIX.sub("", structure.name) for structure in found]
+    return {stem if stem and stems.count(stem) == 1 else s.name: s for stem, s in zip(stems, found, strict=True)}
+
+
+def _landmarks(folder: Path, scan: MeasuredScan, device: torch.device) -> dict[Series, Tensor]:
+    files = [file for file in sorted(folder.glob("*.[cC][sS][vV]")) if not file.name.startswith(".")]
+    found = {}
+    for series in scan.series:
+        named = [
+            f
+            for f in files
+            if [float(n) for n in re.findall(r"\d+\.?\d*", f.stem)[-1:]] == [round(percent_of(series), 1)]
+        ]
+        if len(named) > 1:
+            raise Refusal(f"{named[0].name} and {named[1].name} are both landmarks of one phase. Leave one out.")
+        if named:
+            found[series] = torch.tensor(read_points(named[0]), dtype=torch.float32, device=device)
+    if len(found) < 2:
+        raise Refusal(f"{folder} does not have landmarks of two phases. Name each file by its percentage, like 50.csv.")
+    if len({len(points) for points in found.values()}) > 1:
+        raise Refusal(f"The files in {folder} differ in length. Each must list the same landmarks in the same order.")
+    return found
+
+
+def _plain(scores: Scores) -> Scores:
+    return {key: rounded(value) if value is not None and np.isfinite(value) else None for key, value in scores.items()}
+
+
+def _means(phases: Sequence[dict[str, Any]]) -> dict[str, Scores]:
+    """Each score over the phases where every model has it, so that the models are compared on the same ones."""
+    means: dict[str, Scores] = {name: {} for name in phases[0]["scores"]}
+    for key in dict.fromkeys(key for phase in phases for key in phase["scores"][STILL]):
+        rows = [row for phase in phases if None not in (row := [s.get(key) for s in phase["scores"].values()])]
+        for k, scores in enumerate(means.values()):
+            scores[key] = rounded(float(np.mean([row[k] for row in rows]))) if rows else None
+    return means

@@ -1,0 +1,79 @@
+"""One scan registered to a reference by total variation: one field, with no uncertainty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from dicomnode.errors import Refusal
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.transforms import DisplacementField, RigidTransform
+from dicomnode.geometry.volume import Volume
+from dicomnode.pipelines.alignment import Aligned, Propagated
+from dicomnode.registration.checks import Checks
+from dicomnode.registration.images import Reference, Scan
+from dicomnode.registration.rigid import match_rigidly
+from dicomnode.registration.total_variation import local_correlation, register_tv
+
+FINEST_MM, COARSEST_MM, MOST_VOXELS = 1.25, 6.0, 4e6
+
+
+@dataclass(frozen=True, eq=False)
+class TvAlignment(Aligned):
+    @classmethod
+    def of(
+        cls, reference: Reference, image: Volume, to_scan: RigidTransform | None, progress: Callable[[float], None]
+    ) -> TvAlignment:
+        scan = Scan.of(image.to(reference.image.device))
+        to_scan = to_scan or match_rigidly(reference, scan)
+        scan = scan.with_air_restored(reference, to_scan)
+        voxels = _voxels(reference, scan, to_scan)
+        there = to_scan(voxels.points(scan.image.device))
+        seen, moving = Volume(scan.view.sample(there, 0.0), voxels), scan.image
+        if to_scan.from_frame != to_scan.to_frame:
+            moving = Volume(scan.image.sample(there), voxels)
+        field = register_tv(reference.image, moving, voxels, reference.image.grid.spacing, seen, progress=progress)
+        fixed, moved = reference.image.resampled_to(voxels), field.pull(moving, voxels)
+        checks = Checks.of(field, reference, seen, local_correlation(fixed, moved, seen))
+        return cls(reference, scan, to_scan, field, asdict(checks) | {"doubts": list(checks.doubts())})
+
+    def propagate(self, structures: Sequence[Structure]) -> Propagated:
+        found, anatomy = Propagated([], [], []), [structure for structure in structures if structure.is_anatomy]
+        if not anatomy:
+            return found
+        forward, slices = self.field.then(self.to_scan), self.scan.image.grid
+        low, high = self.scan.view.grid.box_of(self.scan.view.numpy() > 0)
+        grid = Grid.covering(low - 5, high + 5, self.field.grid.spacing / 1.5, slices.frame)
+        origins = self.field.nearest_preimage(self.to_scan.inverse()(grid.points(self.field.device)))[0]
+        backward = DisplacementField.from_positions(origins, grid, self.to_scan.from_frame)
+        for structure in anatomy:
+            there = structure.propagated(forward, backward, slices, self.scan.view)
+            found.structures.append(self.marked(structure, there, forward, found.cut_off))
+        return found
+
+    def located(self, points: np.ndarray) -> list[dict[str, Any]]:
+        moved = self.to_scan(self.field(self.field.vectors.new_tensor(points)))
+        return [dict(zip("xyz", row, strict=True)) for row in moved.tolist()]
+
+
+def _voxels(reference: Reference, scan: Scan, to_scan: RigidTransform) -> Grid:
+    """Around what both images show of the patient, as finely as they and the limits allow."""
+    own, coarse = reference.image.grid, reference.image.coarsened(5.0)
+    # Not `reference.body`: in a small crop, the lung is not inside it.
+    patient = ndimage.binary_opening(coarse.numpy() > -930, np.ones((1, 4, 4)))
+    low, high = coarse.grid.box_of(patient) if patient.any() else (own.low, own.high)
+    view = to_scan.inverse().box(*scan.view.grid.box_of(scan.view.numpy() > 0))
+    low, high = np.max([low - 15, view[0] - 15, own.low], axis=0), np.min([high + 15, view[1] + 15, own.high], axis=0)
+    if (high - low).min() < 25:
+        raise Refusal("The two images have less than 25 mm in common along one axis. Check that they show one site.")
+    spacing = own.spacing.clip(FINEST_MM, COARSEST_MM)
+    while np.prod((high - low) / spacing) > MOST_VOXELS:
+        spacing = np.maximum(spacing, 1.05 * spacing.min())
+    # From a voxel's centre, so that where the spacing is the image's own, nothing is interpolated.
+    start = np.array([axis[axis >= value][0] for axis, value in zip(own.axes, low, strict=True)])
+    return Grid.regular(start, spacing, (high - start + 1e-3) // spacing + 1, own.frame)
