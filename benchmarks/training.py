@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 from typing import get_args
 
@@ -16,19 +15,17 @@ KEYS = "field_error_mm", "mae_hu", "ssim", "lung_volume_variation_percent", "tot
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("carried", type=Path, help="as benchmarks.carried_motion wrote it")
-    parser.add_argument("cache", type=Path, help="for the registrations")
+    parser.add_argument("out", type=Path, help="gets labels/ and a folder for each loss")
     parser.add_argument("losses", nargs="*", default=get_args(Loss))
-    parser.add_argument("--epochs", type=int, default=4)
     arguments = parser.parse_args()
-    options = ["--cache", arguments.cache, "--epochs", arguments.epochs]
+    options = ["--cache", arguments.out / "labels", "--epochs", 8]
     options += [part for name in HELD_OUT_ANATOMIES for part in ("--held-out", name)]
     for loss in arguments.losses:
-        with tempfile.TemporaryDirectory() as name:
-            model, scores = Path(name, "model"), Path(name, "scores")
-            dicomnode("train", arguments.carried, "--loss", loss, *options, "--out", model)
-            held_out = (arguments.carried / anatomy for anatomy in HELD_OUT_ANATOMIES)
-            dicomnode("evaluate", *held_out, "--model", model, "--out", scores)
-            trained, scored = (json.loads((folder / "summary.json").read_text()) for folder in (model, scores))
+        model, scores = arguments.out / loss / "model", arguments.out / loss / "scores"
+        dicomnode("train", arguments.carried, "--loss", loss, *options, "--out", model)
+        held_out = (arguments.carried / anatomy for anatomy in HELD_OUT_ANATOMIES)
+        dicomnode("evaluate", *held_out, "--model", model, "--out", scores)
+        trained, scored = (json.loads((folder / "summary.json").read_text()) for folder in (model, scores))
         curve = [trained["held_out_error_mm"]["start"], *(epoch["held_out_mm"] for epoch in trained["history"])]
         print(f"{loss}: the network's own held-out error by epoch {curve}")
         for name, found in scored["end_inhale"].items():

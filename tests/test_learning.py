@@ -78,7 +78,7 @@ def training(cli, clinic, tmp_path):
     return run
 
 
-def test_end_exhale_is_found_by_its_gas_and_both_amplitudes_are_measured(labels):
+def test_end_exhale_is_found_by_its_diaphragm_and_both_amplitudes_are_measured(labels):
     assert [label.diaphragm_mm for label in labels] == pytest.approx([14, 5.6], rel=0.12)
     assert labels[0].surface_mm == pytest.approx(14 / 5, abs=0.6)  # a tenth of a voxel
 

@@ -1,5 +1,6 @@
 """A CT after its patient has moved: lung keeps its mass, and solid tissue its HU."""
 
+import numpy as np
 from scipy import ndimage, optimize
 from torch import Tensor
 
@@ -9,8 +10,9 @@ from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
 
-LUNG_HU, SOLID_HU = -400.0, -100.0  # between these, the density correction fades out
-SHARP_MM = 1.6  # linear interpolation between coarser voxels would blur every phase but the input
+PARENCHYMA_HU, SOLID_HU = -700.0, -400.0  # between these, a voxel is partly vessel or wall, which does not dilute
+SHARP_MM = 1.6  # coarser voxels are refined by a cubic, since linear interpolation would blur them
+LEVELS = np.arange(-1100.0, 300.0, 4.0)
 
 
 class Scanned:
@@ -22,37 +24,53 @@ class Scanned:
         values, grid = refine(patient.values[None], patient.grid, SHARP_MM)
         self._sharp = Volume(values[0], grid)
         self._lungs, self._around = (
-            Volume.from_numpy(mask, thorax.grid, ct.device)
-            for mask in (thorax.lungs, ndimage.binary_dilation(thorax.lungs, iterations=2))
+            Volume.from_numpy(ndimage.binary_dilation(thorax.lungs, iterations=rounds), thorax.grid, ct.device)
+            for rounds in (1, 2)
         )
-        self._mass = _lung_mass(patient.values[self._around.resampled_to(patient.grid).values > 0.5])
+        near = self._around.resampled_to(patient.grid).values > 0.5
+        self._shares, self._mass = _shares_below(patient.values[near]), _lung_mass(patient.values[near])
 
     def moved(self, backward: DisplacementField, jacobian: Volume) -> Volume:
         """Given the map back to the CT, and the Jacobian of the map from it."""
         grid, coarse = self.ct.grid[self._window], self.thorax.grid
-        growth = Volume((1 / jacobian.values - 1) * self._lungs.values, coarse)
-        change, around = (backward.pull(v, coarse).resampled_to(grid).values for v in (growth, self._around))
-        hu, near = backward.pull(self._sharp, grid).values, around > 0.5
-        hu[near] = self._with_mass_kept(_diluted(hu[near], change[near], LUNG_HU, SOLID_HU))
+
+        def carried(volume: Volume) -> Tensor:
+            return backward.pull(volume, coarse).resampled_to(grid).values
+
+        hu, near = backward.pull(self._sharp, grid).values, carried(self._around) > 0.5
+        shrinkage, in_lungs = (carried(v)[near] for v in (Volume(1 / jacobian.values, coarse), self._lungs))
+        hu[near] = self._with_mass_kept(_diluted(self._sharpened(hu[near], shrinkage), (shrinkage - 1) * in_lungs))
         values = self.ct.values.clone()
         values[self._window] = hu
         return Volume(values, self.ct.grid)
 
+    def _sharpened(self, hu: Tensor, weights: Tensor) -> Tensor:
+        """With the CT's own histogram again: interpolation smears vessels and pleura into the lung."""
+        change = np.interp(_shares_below(hu, weights), self._shares, LEVELS) - LEVELS
+        change *= np.interp(LEVELS, [-1050, -1000, -100, 0], [0, 1, 1, 0])
+        return hu + hu.new_tensor(np.interp(hu.cpu().numpy(), LEVELS, change))
+
     def _with_mass_kept(self, hu: Tensor) -> Tensor:
-        """Voxels that mix lung with vessel or pleura are stretched too, which makes tissue. All lung gives it back."""
+        """Vessels and pleura are stretched with the lung, which makes a little tissue. The parenchyma gives it back."""
 
         def excess(change: float) -> float:
-            return abs(_lung_mass(_diluted(hu, change, -850.0, -250.0)) - self._mass)
+            return abs(_lung_mass(_diluted(hu, change)) - self._mass)
 
-        found = optimize.minimize_scalar(excess, bounds=(-0.25, 0.25), options={"xatol": 1e-3})
-        return _diluted(hu, found.x, -850.0, -250.0)
+        return _diluted(hu, optimize.minimize_scalar(excess, bounds=(-0.15, 0.15), options={"xatol": 1e-3}).x)
 
 
-def _diluted(hu: Tensor, change: Tensor | float, whole_hu: float, none_hu: float) -> Tensor:
-    """Density times 1 + change, with less and less of the change between two values."""
-    share = ((none_hu - hu) / (none_hu - whole_hu)).clamp_(0, 1)
+def _shares_below(hu: Tensor, weights: Tensor | None = None) -> np.ndarray:
+    """Of the voxels, at each of the levels. It always rises, so that it can be inverted."""
+    above = ((hu - LEVELS[0]) / (LEVELS[1] - LEVELS[0])).add(1.001).clamp_(0, len(LEVELS)).long()
+    counts = above.cpu().bincount(None if weights is None else weights.cpu().double(), len(LEVELS) + 1).numpy() + 1e-6
+    return np.asarray(np.cumsum(counts)[:-1] / counts.sum())
+
+
+def _diluted(hu: Tensor, change: Tensor | float) -> Tensor:
+    """The parenchyma's density times 1 + change."""
+    share = ((SOLID_HU - hu) / (SOLID_HU - PARENCHYMA_HU)).clamp_(0, 1)
     return hu.addcmul(share.mul_(change), (hu - AIR_HU).clamp_(min=0))
 
 
 def _lung_mass(hu: Tensor) -> float:
-    return float(((hu - AIR_HU).clamp_(min=0) * (hu < LUNG_HU)).sum())
+    return float(((hu - AIR_HU).clamp_(min=0) * (hu < SOLID_HU)).sum())

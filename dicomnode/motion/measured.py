@@ -34,16 +34,16 @@ class Example:
     surface_mm: float
 
 
-class AirGauge:
-    """The gas in and around the lungs of one phase, as every phase fills that space. End-exhale has the least."""
+class DiaphragmGauge:
+    """The height of the gas in and around one phase's lungs, as each phase fills that space. End-exhale's is highest."""
 
     def __init__(self, thorax: Thorax) -> None:
         near = ndimage.maximum_filter(thorax.lungs, (25, 5, 5))  # 30 mm along z
         self._grid, self._where = thorax.grid, near & ndimage.binary_erosion(thorax.body, np.ones((1, 5, 5)))
 
-    def litres(self, ct: Volume) -> float:
-        hu = ct.resampled_to(self._grid).numpy()[self._where]
-        return float(((-hu - 150) / 850).clip(0, 1).sum() * self._grid.spacing.prod() / 1e6)
+    def height_mm(self, ct: Volume) -> float:
+        gas = ((-ct.resampled_to(self._grid).numpy() - 150) / 550).clip(0, 1) * self._where
+        return float(np.average(self._grid.z, weights=gas.sum((1, 2)) + 1e-9))
 
 
 class Exhale:

@@ -13,7 +13,7 @@ from dicomnode.motion.population import PopulationModel
 from dicomnode.motion.sliding import SlidingMotion
 
 Model = PopulationModel | Generator
-PLEURA_MM = 12.0  # the network blurs the slide at the chest wall, so it is believed only this far inside
+PLEURA_MM = 18.0  # labels and network blur the slide at the chest wall, so it is believed only this far inside
 
 
 def takes_surface(model: Model) -> bool:

@@ -38,8 +38,10 @@ class Move:
         return DisplacementField.from_positions(self.slide.preimage(slid), grid, grid.frame)
 
     def jacobian(self) -> Volume:
-        swelling = self.slide.pull(self.swell.jacobian(), self.slide.grid)
-        return Volume(self.slide.jacobian().values * swelling.values, self.slide.grid)
+        grid, step = self.slide.grid, float(self.slide.grid.spacing[0])
+        (xx, yx), (xy, yy) = torch.gradient(self.swell.vectors[:2], spacing=step, dim=(3, 2))
+        (zz,) = torch.gradient(self.slide.vectors[2], spacing=step, dim=0)
+        return Volume((1 + zz) * Volume((1 + xx) * (1 + yy) - xy * yx, grid).sample(self.slide.positions()), grid)
 
 
 @dataclass(frozen=True, eq=False)

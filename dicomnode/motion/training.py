@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from dicomnode.geometry.sampling import sample
 from dicomnode.motion.augmentation import Cubes
-from dicomnode.motion.network import UNIT_MM, Discriminator, Generator
+from dicomnode.motion.network import Discriminator, Generator
 
 # `field` and `image` are L1 terms. `image-gan` judges the phase, and `joint-gan` the field's magnitude too.
 Loss = Literal["field+joint-gan", "field+image-gan", "image+image-gan", "joint-gan", "field", "image"]
-L1_WEIGHT = 100.0
+L1_WEIGHT = 100.0  # per mm of the field, or per 1000 HU of the image
 RATE, DISCRIMINATOR_RATE = 1e-3, 2e-4
 
 
@@ -34,7 +34,7 @@ class Trainer:
         """`done` is the share of the training that is over. Returns the field's mean error in mm."""
         field, loss = self.generator(cubes.exhale, amplitude_mm), cubes.exhale.new_zeros(())
         if "field" in self._terms:
-            loss = loss + L1_WEIGHT * functional.l1_loss(field, cubes.field) / UNIT_MM
+            loss = loss + L1_WEIGHT * functional.l1_loss(field, cubes.field)
         if self._terms != ["field"]:
             phase = _warped(cubes, field)
         if "image" in self._terms:

@@ -17,7 +17,7 @@ from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
-from dicomnode.motion.measured import AirGauge, Example, Exhale
+from dicomnode.motion.measured import DiaphragmGauge, Example, Exhale
 from dicomnode.motion.network import reduced, voxel_mm
 from dicomnode.pipelines.models import save_tensors
 from dicomnode.pipelines.result import digests
@@ -26,12 +26,12 @@ FRAME = "example"
 
 
 def end_exhale(scan: MeasuredScan, size: int, device: torch.device) -> tuple[Series, Exhale, dict[Series, Volume]]:
-    """The phase with the least gas, whatever its percentage says, and every phase's reduced image."""
+    """The phase with the highest diaphragm, whatever its percentage says, and every phase's reduced image."""
     images = {series: reduced(read_ct(series).to(device), size) for series in scan.series}
     likely = min(scan.series, key=lambda series: abs(percent_of(series) - 50))
     thorax = Thorax.of(read_ct(likely).to(device))
-    gauge = AirGauge(thorax)
-    found = min(scan.series, key=lambda series: gauge.litres(images[series]))
+    gauge = DiaphragmGauge(thorax)
+    found = max(scan.series, key=lambda series: gauge.height_mm(images[series]))
     thorax = thorax if found is likely else Thorax.of(read_ct(found).to(device))
     return found, Exhale(images[found], thorax, grid_of(found).spacing), images
 
