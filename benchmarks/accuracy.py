@@ -1,4 +1,4 @@
-"""Every accuracy figure in docs/validation.md."""
+"""The accuracy of the elastic registration, the delivered dose and the DVHs."""
 
 import json
 import tempfile
@@ -50,16 +50,12 @@ def one_fraction(scratch: Path) -> None:
 def popi(scratch: Path) -> None:
     data = unpacked("popi")
     inhale, exhale = (data / f"landmarks/{phase}.csv" for phase in (10, 60))
-    options = "--diaphragm-mm", 12, "--input-state", "exhale", "--points", exhale
-    dicomnode("synthesize", data / "60", *options, "--out", scratch / "4dct")
     dicomnode("register", data / "10", data / "60", "--points", inhale, "--out", scratch / "pair")
     elastix(
         data / "10", data / "60", scratch / "peer.mha", "--grid-mm", 15, "--metric", "AdvancedNormalizedCorrelation"
     )
-    paths = table(scratch / "4dct/points.csv")
     errors = {
         "no motion": mean_distance(table(exhale), table(inhale)),
-        "synthesize": mean_distance(paths[paths[:, 0] == 0, 1:], table(inhale)),
         "register": mean_distance(table(scratch / "pair/points.csv")[:, :3], table(exhale)),
         "elastix": mean_distance(through_field(scratch / "peer.mha", table(inhale)), table(exhale)),
     }

@@ -35,7 +35,7 @@ class Example:
 
 
 class DiaphragmGauge:
-    """The height of the gas in and around one phase's lungs, as each phase fills that space. End-exhale's is highest."""
+    """The mean height of the gas in and around the lungs. It is greatest at end-exhale."""
 
     def __init__(self, thorax: Thorax) -> None:
         near = ndimage.maximum_filter(thorax.lungs, (25, 5, 5))  # 30 mm along z

@@ -15,12 +15,13 @@ from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.alignment import Aligned, Propagated
-from dicomnode.registration.checks import Checks
+from dicomnode.registration.checks import Checks, require_match
 from dicomnode.registration.images import Reference, Scan
 from dicomnode.registration.rigid import match_rigidly
 from dicomnode.registration.total_variation import local_correlation, register_tv
 
 FINEST_MM, COARSEST_MM, MOST_VOXELS = 1.25, 6.0, 4e6
+LEAST_CORRELATION = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,7 @@ class TvAlignment(Aligned):
         field = register_tv(reference.image, moving, voxels, reference.image.grid.spacing, seen, progress=progress)
         fixed, moved = reference.image.resampled_to(voxels), field.pull(moving, voxels)
         checks = Checks.of(field, reference, seen, local_correlation(fixed, moved, seen))
+        require_match(checks.correlation, LEAST_CORRELATION)
         return cls(reference, scan, to_scan, field, asdict(checks) | {"doubts": list(checks.doubts())})
 
     def propagate(self, structures: Sequence[Structure]) -> Propagated:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from dicomnode.errors import Refusal
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.images import Reference
@@ -16,6 +17,15 @@ LEAST_CORRELATION = 0.35
 VOLUME_RATIOS, MOST_DISTORTED = (0.5, 2.0), 0.03
 LARGEST_DEFORMATION_MM = 20.0
 LARGEST_SHIFT_MM, LARGEST_ROTATION_DEGREES = 12.0, 7.0
+
+
+def require_match(correlation: float, least: float = LEAST_CORRELATION) -> None:
+    if correlation < least:
+        raise Refusal(
+            f"The scan does not match the planning CT: after registration their local correlation is "
+            f"{correlation:.2f}, and at least {least} is needed. Check that it shows "
+            "the same patient and site, and that the REG belongs to it."
+        )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dicomnode.geometry.body import distance_to
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
-from dicomnode.registration.checks import LEAST_CORRELATION, Checks
+from dicomnode.registration.checks import Checks, require_match
 from dicomnode.registration.clues import clues
 from dicomnode.registration.convergence import Convergence
 from dicomnode.registration.density import Density
@@ -65,12 +65,7 @@ class ElasticRegistration:
     ) -> ElasticRegistration:
         imaged, patient = _imaged_part(reference, scan, to_scan)
         mode = find_mode(reference, scan, to_scan, patient, mesh_mm, robust, generator)
-        if (correlation := mode.likelihood.correlation()) < LEAST_CORRELATION:
-            raise Refusal(
-                f"The scan does not match the planning CT: after registration their local correlation is "
-                f"{correlation:.2f}, and at least {LEAST_CORRELATION} is needed. Check that it shows "
-                "the same patient and site, and that the REG belongs to it."
-            )
+        require_match(mode.likelihood.correlation())
         mesh = mode.points.mesh
         everywhere = mesh.continued(mode.displacement)
         return cls(reference, scan, mode, Posterior(mesh, everywhere, everywhere[None], imaged, to_scan))
