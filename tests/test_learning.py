@@ -18,6 +18,7 @@ from dicomnode.motion.training import Loss, Trainer
 from dicomnode.pipelines import train
 from dicomnode.pipelines.labels import labels_of
 from dicomnode.pipelines.models import load_model, model_bytes
+from dicomnode.pipelines.training_set import drawn_lots
 from tests import builders, scoring
 from tests.test_synthesis import thorax_hu
 
@@ -41,7 +42,7 @@ def write_4dct(folder, patient, depth_mm, states=STATES):
             range(-150, 131, 6),
             size=(42, 54),
             spacing=(6, 6),
-            SeriesDescription=f"Gated, {percent}.0%",
+            SeriesDescription=f"{patient}, Gated, {percent}.0%",
             **uids,
         )
         moved = LANDMARKS.copy()
@@ -134,8 +135,34 @@ def test_a_4dct_with_a_missing_slice_is_named_and_left_out(cli, clinic, labels, 
     (tmp_path / "export/SECRET-B/50/020.dcm").unlink()
     options = "--cache", clinic / "cache", "--epochs", 1, "--json", "--out", tmp_path / "model"
     summary = cli("train", tmp_path / "export", *SMALL, *options).json
-    assert "has a gap" in summary["notes"][0] and "not validated" in summary["notes"][1]
+    assert "has a gap" in summary["left_out"][0] and "not validated" in summary["notes"][-1]
+    assert "SECRET" not in (tmp_path / "model/model.md").read_text() + (tmp_path / "model/summary.json").read_text()
     assert summary["held_out_error_mm"]["trained"] is None
+
+
+@pytest.mark.parametrize(
+    ("descriptions", "sizes"),
+    [
+        (["0% In", "50% In", "100% In", "50% Ex", "0% Ex"], [5]),
+        (["T=0%,PR=95%->5%", "T=30%,PR=25%->35%", "T=50%,PR=46%->54%", "Ave-IP"], [3]),
+        (["CT 0%", "CT 30%", "CT 50%", "CT 0-90%"], [3]),
+        (["I1, Gated, 0.0%", "I2, Gated, 30.0%", "I3, Gated, 50.0%"], [3]),
+        (["Scan 0%", "Scan 20%", "Scan 40%", "Scan 60%", "Again 10%", "Again 50%", "Again 90%"], [3, 4]),
+    ],
+)
+def test_4dcts_are_found_as_scanners_describe_them(tmp_path, descriptions, sizes):
+    for number, description in enumerate(descriptions):
+        builders.ct(tmp_path / str(number), lambda x, y, z: 0 * x, [0, 3], SeriesDescription=description)
+    collection = builders.collect(tmp_path)
+    for scan in (scans := list(measured_scans(collection))):
+        scan.check(collection)
+    assert sorted(len(scan.series) for scan in scans) == sizes
+
+
+def test_a_patient_stays_on_their_side_of_the_split_as_others_come():
+    first, later = ({f"P{number}" for number in range(count)} for count in (40, 200))
+    assert drawn_lots(later, 0) & first == drawn_lots(first, 0)
+    assert len(drawn_lots(later, 0)) == pytest.approx(40, abs=12)
 
 
 def test_a_static_ct_is_no_4dct(cli, course, tmp_path):

@@ -10,8 +10,9 @@ from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
-from dicomnode.motion.breathing import EXHALE, Breathing
+from dicomnode.motion.breathing import EXHALE, INHALE, Breathing
 from dicomnode.motion.cycle import State
+from dicomnode.motion.density import Scanned
 from dicomnode.motion.population import PopulationModel
 from dicomnode.motion.prediction import predict
 from dicomnode.motion.sliding import SlidingMotion
@@ -32,11 +33,16 @@ def thorax_ct(folder, heights=range(-150, 131, 5), position="HFS", **attributes)
 
 
 @pytest.fixture(scope="module", params=["network", "population"])
-def breathing(request):
+def model(request):
+    return load_model(model_bytes(request.param))
+
+
+@pytest.fixture(scope="module")
+def breathing(model):
     """The phantom, scanned at end-exhale, with an excursion of 15 mm."""
     ct = Volume(phantom.hounsfield(GRID.points()), GRID)
     thorax = Thorax.of(ct)
-    return Breathing(ct, thorax, predict(load_model(model_bytes(request.param)), ct, thorax, 15), EXHALE)
+    return Breathing(ct, thorax, predict(model, ct, thorax, 15), EXHALE)
 
 
 def travel(breathing, *point):
@@ -69,6 +75,25 @@ def test_the_lungs_keep_their_mass_as_they_fill(breathing):
     exhale, inhale = (hu[hu < -500] + 1000 for hu in (exhale, inhale))
     assert len(inhale) > 1.08 * len(exhale)
     assert inhale.sum() == pytest.approx(exhale.sum(), rel=0.02)
+
+
+def test_lung_is_diluted_where_it_swells_and_not_elsewhere(breathing):
+    grid, lungs = breathing.thorax.grid, Volume.from_numpy(breathing.thorax.lungs, breathing.thorax.grid)
+    even = Volume(torch.where(lungs.resampled_to(GRID).values > 0.5, -800.0, breathing.ct.values), GRID)
+    still = DisplacementField(torch.zeros(3, *grid.shape), grid, "a")
+    swelling = Volume(1 + 0.1 * (grid.points()[..., 2] < 10), grid)
+    moved = Scanned(even, breathing.thorax).moved(still, swelling)
+    upper, lower = moved.sample(torch.tensor([[-62.0, 2, 50], [-72, 2, -35]])) + 1000
+    assert upper / lower == pytest.approx(1.1, abs=0.01)
+
+
+def test_the_motion_has_no_seam_below_the_lungs_and_is_in_mm_at_any_resolution(breathing, model):
+    column = torch.tensor([[-55.0, 10, z] for z in range(-70, -150, -5)])
+    assert breathing.travel_mm(column).diff(dim=0).norm(dim=1).max() < 0.7
+    grid = Grid.covering(GRID.low, GRID.high, [3, 3, 6], "a")
+    ct = Volume(phantom.hounsfield(grid.points()), grid)
+    other = predict(model, ct, Thorax.of(ct), 15).between(EXHALE, INHALE)(column) - column
+    assert (other - breathing.travel_mm(column)).norm(dim=1).max() < 1
 
 
 def test_no_field_folds_tissue_however_wild_it_is():
@@ -138,19 +163,20 @@ def test_a_marker_blocks_amplitude_is_not_taken_for_the_surfaces(cli, tmp_path):
 
 
 def test_a_trace_times_the_phases_and_a_calibration_gives_their_depth(cli, tmp_path):
-    """Breathing out takes 7 tenths of each cycle."""
-    thorax_ct(tmp_path / "ct")
+    """Breathing out takes 7 tenths of each cycle. The CT is sorted by amplitude, and is three quarters full."""
+    thorax_ct(tmp_path / "ct", SeriesDescription="Thorax 75% In")
     seconds = np.arange(0, 60, 0.04)
     turn = np.interp(seconds % 4, [0, 2.8, 4], [0, np.pi, 2 * np.pi])
     np.savetxt(tmp_path / "trace.csv", np.c_[seconds, 5 * np.cos(turn)], "%.3f", ",", header="t,inhale_up", comments="")
     (tmp_path / "points.csv").write_text("x,y,z\n-62,22,-50\n")
     options = "--trace", tmp_path / "trace.csv", "--surface-mm", 8, "--diaphragm-per-surface", 1.5, "--phases", 3
-    options += "--input-state", "inhale", "--points", tmp_path / "points.csv", "--out", tmp_path / "out"
+    options += "--points", tmp_path / "points.csv", "--out", tmp_path / "out"
     assert cli("synthesize", tmp_path / "ct", *options).status == 0
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert summary["states"] == pytest.approx([1, 0.54, 0.01], abs=0.06)
     rise = scoring.table(tmp_path / "out/points.csv")[:, 3] + 50
-    assert rise[0] == 0 and rise[2] > 7 and rise[1] == pytest.approx(0.46 * rise[2], abs=1)
+    assert summary["input_state"] == 0.75
+    assert rise[2] > 5 and rise / rise[2] == pytest.approx(np.array([-0.25, 0.21, 0.74]) / 0.74, abs=0.12)
     image, *_ = scoring.objects_in(tmp_path / "out/dicom", "CT")
     assert "12 mm (8 mm at the body surface, given, times 1.5" in image.DerivationDescription
 

@@ -76,7 +76,6 @@ def test_variability_is_that_of_the_breaths_and_not_of_the_drift():
     time = np.arange(0, periods.sum(), 0.1)
     phase = np.interp(time, np.r_[0, periods.cumsum()], np.arange(201))
     cycle = Cycle.from_trace(time, depths[phase.round().astype(int)] * cos4(phase) + time / 200)
-    assert cycle.depths == pytest.approx(depths[2:-1] / depths[2:-1].mean(), abs=0.02)
     assert cycle.reach == pytest.approx((0, np.percentile(depths, 97.5) / depths.mean()), abs=0.03)
     assert cycle.facts["amplitude_cv"] == pytest.approx(depths.std() / depths.mean(), abs=0.01)
     assert cycle.facts["period_sd_s"] == pytest.approx(periods.std(), abs=0.03)

@@ -45,6 +45,8 @@ def synthesize(
 
     Example: dicomnode synthesize ct/ rtstruct.dcm --diaphragm-mm 12 --out 4dct
     """
+    if diaphragm_per_surface is not None and surface_mm is None:
+        raise Refusal("--diaphragm-per-surface calibrates --surface-mm, and not a trace. Give that amplitude too.")
     settings = Settings.checked(
         diaphragm_mm=diaphragm_mm,
         surface_mm=surface_mm,

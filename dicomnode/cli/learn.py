@@ -56,14 +56,14 @@ def train(
     from dicomnode.report.folder import write_card
 
     with options.scratch_folder() as scratch, resumable(out), progress_bar(logged=True) as progress:
-        collection = Collection(read_inputs(inputs, scratch).require_readable())
-        summary = train(collection, settings, out, cache or out / "labels", progress)
+        collection = Collection(read_inputs(inputs, scratch).headers)
+        summary, left_out = train(collection, settings, out, cache or out / "labels", progress)
         write_card(summary, out)
     if json:
-        print_json(summary)
+        print_json(summary | {"left_out": left_out})
         return
     print_table(["Model", "Error on held-out patients (mm)"], summary["held_out_error_mm"].items())
-    print_notes(summary["notes"])
+    print_notes([*left_out, *summary["notes"]])
     print(f"Model: {out / MODEL}")
 
 

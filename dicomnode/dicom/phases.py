@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.series import PERCENTAGE, Series
+from dicomnode.dicom.series import NOT_A_PHASE, PERCENTAGE, Gating, Series
 from dicomnode.errors import Refusal
 
+LEAST_PHASES = 3
 NO_4DCT = (
     "The input has no 4DCT that can be used: three or more CT series of one frame of reference, each with its "
     "percentage in its description or comments."
@@ -30,16 +31,17 @@ class MeasuredScan:
 
     @property
     def name(self) -> str:
-        """By a UID, since names and IDs stay out of logs and model cards."""
         return f"The 4DCT with series {self.series[0].uid}"
 
     def check(self, collection: Collection) -> None:
         """Refuses unless each phase is here once, and whole."""
-        phases = [percent_of(series) for series in self.series]
+        phases = [gating_of(series) for series in self.series]
         if len(set(phases)) < len(phases):
-            raise Refusal("It has a phase twice, so two scans cannot be told apart. Give one of them.")
-        if len(phases) < 3:
-            raise Refusal(f"It has {len(phases)} of the 3 or more phases that a 4DCT has. Export the others.")
+            raise Refusal("It has a phase twice. Give one scan and one reconstruction, with each phase once.")
+        if len(phases) < LEAST_PHASES:
+            raise Refusal(
+                f"It has {len(phases)} of the {LEAST_PHASES} or more phases that a 4DCT has. Export the others."
+            )
         check_same_patient(self.images)
         for series in self.series:
             collection.check_whole(series, [], None, Waivers())
@@ -49,24 +51,24 @@ class MeasuredScan:
             raise Refusal(f"{len(disputed)} of its images are here twice, with different contents. Give one export.")
 
 
-def percent_of(series: Series) -> float:
-    assert series.phase_percent is not None
-    return series.phase_percent
+def gating_of(series: Series) -> Gating:
+    assert series.gating
+    return series.gating
 
 
 def measured_scans(collection: Collection) -> Iterator[MeasuredScan]:
     """Each set of gated series that may be one 4DCT. `check` says whether it is."""
     groups: dict[tuple[object, ...], list[Series]] = defaultdict(list)
     for series in sorted(collection.cts(), key=lambda series: series.uid):
-        if series.phase_percent is not None and not series.is_projection:
+        if series.gating and not series.is_projection:
             first = series.first
-            groups[first.patient_id, first.study, series.frame, *first.detail["size"], *first.detail["spacing"]].append(
-                series
-            )
+            key = first.patient_id, first.study, series.frame, *first.detail["size"], *first.detail["spacing"]
+            groups[key].append(series)
     for group in groups.values():
-        scans: dict[str, list[Series]] = defaultdict(list)
+        group.sort(key=lambda series: (gating_of(series).phase_percent, gating_of(series).limb))
         # A repeated scan or a second reconstruction shares all that, but seldom the words around the percentage.
-        repeated = len({series.phase_percent for series in group}) < len(group)
-        for series in sorted(group, key=percent_of):
-            scans[PERCENTAGE.sub("", series.first.label) if repeated else ""].append(series)
-        yield from (MeasuredScan(tuple(found)) for found in scans.values())
+        scans: dict[str, list[Series]] = defaultdict(list)
+        for series in group:
+            scans[PERCENTAGE.sub("", NOT_A_PHASE.sub("", series.first.label))].append(series)
+        several = sum(len(found) >= LEAST_PHASES for found in scans.values()) > 1
+        yield from (MeasuredScan(tuple(found)) for found in (scans.values() if several else [group]))

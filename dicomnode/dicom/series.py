@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +22,31 @@ BREATH_HOLD = re.compile(
     re.IGNORECASE,
 )
 PERCENTAGE = re.compile(r"(?<![\d.])(\d{1,3}(?:[.,]\d+)?)\s*%\s*(in(?![a-z])|ex(?![a-z]))?", re.IGNORECASE)
+PHASE_RANGE = re.compile(r"(?<![\w.])[1-9]?0%?-(100|[1-9]0)%")
 # Iterative reconstruction and dose reduction are given in percent too, and so is GE's range around a phase.
 NOT_A_PHASE = re.compile(r"(asir(-?v)?|ss|dose|admire|aidr)\W*\d+\s*%|\d+\s*%\s*(asir|dose)|\bPR=.*", re.IGNORECASE)
+
+
+class Gating(NamedTuple):
+    """What a gated series' description says.
+
+    Siemens sorts by amplitude: "30% Ex" is 30% of the way up from exhale, breathing out.
+    """
+
+    percent: float
+    limb: str  # "In", "Ex", or "" where the percentage is of the cycle's time
+
+    @property
+    def name(self) -> str:
+        return f"{self.percent:g}% {self.limb}".strip()
+
+    @property
+    def phase_percent(self) -> float:
+        """Of a sinusoidal cycle, with end-inhale at 0% and end-exhale at 50%."""
+        if not self.limb:
+            return self.percent
+        phase = float(np.degrees(np.arccos(np.sqrt(self.percent / 100))) / 1.8)
+        return phase if self.limb == "Ex" else 100 - phase
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,24 +107,24 @@ class Series:
     @property
     def is_projection(self) -> bool:
         """An average, MIP or MinIP over the breathing cycle."""
-        return bool(PROJECTION.search(f"{self.first.label} {self.first.detail['type']}"))
+        named = PROJECTION.search(f"{self.first.label} {self.first.detail['type']}")
+        return bool(named or PHASE_RANGE.search(NOT_A_PHASE.sub("", self.first.label)))
 
     @property
     def is_breath_hold(self) -> bool:
         return bool(BREATH_HOLD.search(f"{self.first.label} {self.first.detail['comments']}"))
 
     @property
-    def phase_percent(self) -> float | None:
-        """The phase that a gated series' description gives, with end-inhale at 0% and end-exhale at 50%."""
+    def gating(self) -> Gating | None:
         for words in (self.first.label, self.first.detail["comments"]):
             found = PERCENTAGE.findall(NOT_A_PHASE.sub("", words))
             if len(found) == 1 and (value := float(found[0][0].replace(",", "."))) <= 100:
-                if not found[0][1]:
-                    return value
-                # Siemens sorts by amplitude: "30% Ex" is 30% of the way up from exhale, breathing out.
-                phase = float(np.degrees(np.arccos(np.sqrt(value / 100))) / 1.8)
-                return phase if found[0][1].lower() == "ex" else 100 - phase
+                return Gating(value, found[0][1].title())
         return None
+
+    @property
+    def phase_percent(self) -> float | None:
+        return self.gating.phase_percent if self.gating else None
 
     def check_geometry(self, lacks_listed: bool = False, vouched_for: bool = False) -> None:
         """Refuses a series that is not one whole stack of axial slices.

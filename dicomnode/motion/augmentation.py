@@ -18,6 +18,7 @@ class Cubes(NamedTuple):
     phase: Tensor
     field: Tensor
     grid: Grid
+    noisy: Tensor  # what the generator sees. In the images that are compared, noise would reward standing still
 
 
 def augmented(example: Example, size: int, rng: np.random.Generator) -> Cubes:
@@ -43,9 +44,9 @@ def augmented(example: Example, size: int, rng: np.random.Generator) -> Cubes:
     # Contrast agent and kilovolts change what is dense; inflation and disease change the lung.
     dense, lung = (images - 50).clamp(min=0), ((images + 1000) * (-200 - images) / 600).clamp(min=0)
     images = images + rng.uniform(-0.5, 0.4) * dense + rng.uniform(-0.4, 0.9) * lung
-    images += rng.uniform(0, 25) * torch.randn(size, size, size, generator=generator).to(images.device)
+    noise = rng.uniform(0, 25) * torch.randn(size, size, size, generator=generator).to(images.device)
     exhale, phase = images.clamp_(-1000, 1000)
-    return Cubes(exhale, phase, field, grid)
+    return Cubes(exhale, phase, field, grid, exhale + noise)
 
 
 def _with_tumours(example: Example, rng: np.random.Generator) -> Tensor:

@@ -50,7 +50,7 @@ class Continuation:
         vectors[:2] *= self._swells
         vectors[2] *= self._slides
         own_mm = excursion_mm(vectors[2][self._thorax.lungs])
-        if diaphragm_mm == 0 or not known.any():
+        if diaphragm_mm == 0 or (diaphragm_mm is None and not known.any()):
             return np.zeros_like(vectors)
         if not own_mm > 0:
             raise Refusal("The motion model moves no part of these lungs down. Choose another model, or train longer.")

@@ -37,13 +37,12 @@ class State(NamedTuple):
 class Cycle:
     """`curve` is the diaphragm's state at even steps of time from end-inhale; the sinusoid needs none.
 
-    `reach` holds the ends of about 95% of breaths. `depths` has each used breath's depth over their mean, in order.
+    `reach` holds the ends of about 95% of breaths.
     """
 
     curve: tuple[float, ...] = field(default=(), repr=False)
     lag_percent: float = 0.0
     reach: tuple[float, float] = (0.0, 1.0)
-    depths: tuple[float, ...] = field(default=(1.0,), repr=False)
     facts: dict[str, Any] = field(default_factory=dict, hash=False)
     notes: tuple[str, ...] = ()
 
@@ -69,8 +68,8 @@ class Cycle:
         trace = _Trace(np.asarray(time_s, float), np.column_stack([positions]).astype(float))
         breaths, source, notes = _oriented(trace, inhale, end_inhales_s)
         facts = breaths.facts() | {"amplitude_unit": unit, "inhale_direction_from": source}
-        curve, depths = tuple(breaths.curve.tolist()), tuple(breaths.depths.tolist())
-        return cls(curve, breaths.lag_percent(), breaths.reach, depths, facts, (*notes, *_notes(facts)))
+        curve = tuple(breaths.curve.tolist())
+        return cls(curve, breaths.lag_percent(), breaths.reach, facts, (*notes, *_notes(facts)))
 
     def state_at(self, phase_percent: float) -> State:
         """The phase is the time since end-inhale, as a share of the cycle."""

@@ -19,6 +19,7 @@ from dicomnode.registration.total_variation import register_tv
 
 MARGIN_MM = 25.0  # around the network's box: for the tissue that leaves it, and for augmentation
 STEPS = 40
+LEAST_SURFACE_MM = 0.2  # that can be told from none
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from dicomnode.geometry.sampling import gradient
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
-from dicomnode.motion.anatomy import lungs_in
+from dicomnode.motion.anatomy import Thorax, lungs_in
 
 Scores = dict[str, float | None]
 
@@ -57,14 +57,14 @@ def compare(predicted: Appearance, true: Appearance, exhale: Appearance, box: Wi
     return scores
 
 
-def regularity(field: DisplacementField, body: np.ndarray, lungs: np.ndarray) -> Scores:
-    """Of a field on the masks' grid."""
+def regularity(field: DisplacementField, thorax: Thorax) -> Scores:
+    """Of a field on the thorax's grid."""
     jacobian = field.jacobian().numpy()
     variation = gradient(field.vectors, field.grid).square().sum((0, 1)).sqrt().cpu().numpy()
     return {
-        "total_variation": float(variation[body].mean()),
-        "lung_jacobian": float(jacobian[lungs].mean()),
-        "least_jacobian": float(jacobian[body].min()),
+        "total_variation": float(variation[thorax.body].mean()),
+        "lung_jacobian": float(jacobian[thorax.lungs].mean()),
+        "least_jacobian": float(jacobian[thorax.body].min()),
     }
 
 

@@ -32,7 +32,7 @@ class Trainer:
 
     def step(self, cubes: Cubes, amplitude_mm: float, done: float) -> float:
         """`done` is the share of the training that is over. Returns the field's mean error in mm."""
-        field, loss = self.generator(cubes.exhale, amplitude_mm), cubes.exhale.new_zeros(())
+        field, loss = self.generator(cubes.noisy, amplitude_mm), cubes.exhale.new_zeros(())
         if "field" in self._terms:
             loss = loss + L1_WEIGHT * functional.l1_loss(field, cubes.field)
         if self._terms != ["field"]:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.ct import read_ct
-from dicomnode.dicom.phases import NO_4DCT, MeasuredScan, measured_scans, percent_of
+from dicomnode.dicom.phases import NO_4DCT, MeasuredScan, gating_of, measured_scans
 from dicomnode.dicom.rtstruct import read_structures
-from dicomnode.dicom.series import Series
+from dicomnode.dicom.series import Gating, Series
 from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
@@ -24,6 +24,7 @@ from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import SPACING_MM
 from dicomnode.motion.breathing import EXHALE, Breathing
 from dicomnode.motion.cycle import State
+from dicomnode.motion.measured import LEAST_SURFACE_MM
 from dicomnode.motion.metrics import Appearance, Scores, compare, regularity
 from dicomnode.motion.network import Generator
 from dicomnode.motion.prediction import Model, predict, takes_surface
@@ -35,7 +36,7 @@ from dicomnode.pipelines.result import Result, provenance, rounded
 from dicomnode.pipelines.settings import Progress, Settings, no_progress
 
 STILL = "no motion"
-PHASE_SUFFIX = re.compile(r"(_c\d\d|[\s_]*\d{1,2}\s*%|[\s_]+[tp]?\d?0)$", re.IGNORECASE)  # Tumor_c40, GTV 50%, GTV_00
+NUMBER = re.compile(r"(\d+(?:\.\d+)?)[\s%_-]*(in|ex)?(?![a-z])", re.IGNORECASE)
 TITLES = {
     "landmark_error_mm": "Landmark error (mm)",
     "field_error_mm": "Error against the registration, in the lungs (mm)",
@@ -111,7 +112,7 @@ def _score(
     size = max([64, *(int(model.size) for model in models.values() if isinstance(model, Generator))])
     reference, exhale, reduced = end_exhale(scan, size, device)
     if landmarks and reference not in landmarks:
-        raise Refusal(f"Its end-exhale phase is {percent_of(reference):g}%, which has no landmarks. Add them.")
+        raise Refusal(f"Its end-exhale phase is {gating_of(reference).name}, which has no landmarks. Add them.")
     examples = {series: exhale.to(image) for series, image in reduced.items() if series is not reference}
     inhale = max(examples, key=lambda series: examples[series].diaphragm_mm)
     deepest, thorax, points = examples[inhale], exhale.thorax, exhale.lung_points
@@ -124,7 +125,7 @@ def _score(
     start, breaths = appearance(reference, points), {}
     for name, model in models.items():
         if takes_surface(model) and diaphragm_mm is None:
-            if not deepest.surface_mm > 0:
+            if not deepest.surface_mm >= LEAST_SURFACE_MM or np.isnan([e.surface_mm for e in examples.values()]).any():
                 raise Refusal("Its anterior skin is out of view or does not move, and this model needs its amplitude.")
             motion = predict(model, start.image, thorax, None, deepest.surface_mm)
             shares = {series: example.surface_mm / deepest.surface_mm for series, example in examples.items()}
@@ -136,26 +137,24 @@ def _score(
     pictures: dict[str, Volume] = {}
     box, phases = start.image.grid.window(*exhale.box), []
     assert box is not None
+    at_rest = regularity(deepest.field.scaled(0).resampled_to(thorax.grid), thorax)
     for series, example in examples.items():
         true = appearance(series, example.field(points))
-        scores = {
-            STILL: compare(start, true, start, box)
-            | regularity(example.field.scaled(0).resampled_to(thorax.grid), thorax.body, thorax.lungs)
-        }
+        scores = {STILL: compare(start, true, start, box) | at_rest}
         images = {"measured": true.image, STILL: start.image}
         for name, (breathing, shares) in breaths.items():
             phase = breathing.at(State(shares[series], shares[series]))
             drawn = dict(zip(start.structures, phase.structures(start.structures.values()), strict=True))
             marks = None if start.landmarks is None else phase.move(start.landmarks)
             predicted = Appearance(phase.image(), drawn, phase.move(points), marks)
-            scores[name] = compare(predicted, true, start, box) | regularity(
-                phase.move.forward(), thorax.body, thorax.lungs
-            )
+            scores[name] = compare(predicted, true, start, box) | regularity(phase.move.forward(), thorax)
             images[name] = predicted.image
-        pictures = {name: image[box].to("cpu") for name, image in images.items()} if series is inhale else pictures
+        if series is inhale:
+            pictures = {name: Volume(v.values[box].cpu().clone(), v.grid[box]) for name, v in images.items()}
         amplitudes = _plain({"diaphragm_mm": example.diaphragm_mm, "surface_mm": example.surface_mm})
-        phases.append({"phase": percent_of(series), **amplitudes, "scores": {k: _plain(v) for k, v in scores.items()}})
-    ends = {"end_exhale": percent_of(reference), "end_inhale": percent_of(inhale)}
+        scores = {name: _plain(found) for name, found in scores.items()}
+        phases.append({"phase": gating_of(series).name, **amplitudes, "scores": scores})
+    ends = {"end_exhale": gating_of(reference).name, "end_inhale": gating_of(inhale).name}
     return {"series": reference.uid, **ends, "phases": phases}, pictures
 
 
@@ -171,23 +170,22 @@ def _drawn(collection: Collection, series: Series) -> dict[str, Structure]:
     """The solid anatomy on a phase, by its name without the phase, where that is still its own."""
     header = collection.structure_set_on(series)
     found = [s for s in read_structures(header, series.z) if s.is_anatomy and s.has_volume] if header else []
-    stems = [PHASE_SUFFIX.sub("", structure.name) for structure in found]
+    suffix = rf"([\s_-]+[cpt]?|(?<!\d))0*{gating_of(series).percent:.0f}(\.0)?\s*%?[\s_]*(in|ex)?$"
+    stems = [re.sub(suffix, "", structure.name, flags=re.IGNORECASE) for structure in found]
     return {stem if stem and stems.count(stem) == 1 else s.name: s for stem, s in zip(stems, found, strict=True)}
 
 
 def _landmarks(folder: Path, scan: MeasuredScan, device: torch.device) -> dict[Series, Tensor]:
     files = [file for file in sorted(folder.glob("*.[cC][sS][vV]")) if not file.name.startswith(".")]
-    found = {}
-    for series in scan.series:
-        named = [
-            f
-            for f in files
-            if [float(n) for n in re.findall(r"\d+\.?\d*", f.stem)[-1:]] == [round(percent_of(series), 1)]
-        ]
-        if len(named) > 1:
-            raise Refusal(f"{named[0].name} and {named[1].name} are both landmarks of one phase. Leave one out.")
-        if named:
-            found[series] = torch.tensor(read_points(named[0]), dtype=torch.float32, device=device)
+    found, phases = {}, {gating_of(series): series for series in scan.series}
+    for file in files:
+        named = [Gating(float(percent), limb.title()) for percent, limb in NUMBER.findall(file.stem)]
+        if not named or named[-1] not in phases or phases[named[-1]] in found:
+            raise Refusal(
+                f"{file.name} is not the only landmarks of one of its phases, which are "
+                f"{', '.join(gating.name for gating in phases)}. Rename it, or leave it out."
+            )
+        found[phases[named[-1]]] = torch.tensor(read_points(file), dtype=torch.float32, device=device)
     if len(found) < 2:
         raise Refusal(f"{folder} does not have landmarks of two phases. Name each file by its percentage, like 50.csv.")
     if len({len(points) for points in found.values()}) > 1:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from dicomnode.dicom.ct import grid_of, read_ct
-from dicomnode.dicom.phases import MeasuredScan, percent_of
+from dicomnode.dicom.phases import MeasuredScan, gating_of
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.geometry.grid import Grid
@@ -19,7 +18,7 @@ from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.measured import DiaphragmGauge, Example, Exhale
 from dicomnode.motion.network import reduced, voxel_mm
-from dicomnode.pipelines.models import save_tensors
+from dicomnode.pipelines.models import read_tensors, save_tensors
 from dicomnode.pipelines.result import digests
 
 FRAME = "example"
@@ -28,7 +27,7 @@ FRAME = "example"
 def end_exhale(scan: MeasuredScan, size: int, device: torch.device) -> tuple[Series, Exhale, dict[Series, Volume]]:
     """The phase with the highest diaphragm, whatever its percentage says, and every phase's reduced image."""
     images = {series: reduced(read_ct(series).to(device), size) for series in scan.series}
-    likely = min(scan.series, key=lambda series: abs(percent_of(series) - 50))
+    likely = min(scan.series, key=lambda series: abs(gating_of(series).phase_percent - 50))
     thorax = Thorax.of(read_ct(likely).to(device))
     gauge = DiaphragmGauge(thorax)
     found = max(scan.series, key=lambda series: gauge.height_mm(images[series]))
@@ -43,7 +42,7 @@ class Label:
     surface_mm: float
 
     def load(self, device: torch.device) -> Example:
-        found = safetensors.torch.load_file(self.path)
+        found = read_tensors(self.path)
         grids = (found[name].numpy() for name in ("voxels", "nodes"))
         voxels, nodes = (Grid.regular(origin, spacing, size, FRAME) for origin, spacing, size in grids)
         exhale, phase, vectors, points = (found[k].to(device).float() for k in ("exhale", "phase", "field", "lungs"))
@@ -61,7 +60,7 @@ def labels_of(scan: MeasuredScan, size: int, cache: Path, device: torch.device) 
         for path, image in zip(paths, images.values(), strict=True):
             if not path.exists():
                 _save(exhale.to(image), path)
-    return [Label(path, *safetensors.torch.load_file(path)["amplitudes"].tolist()) for path in paths]
+    return [Label(path, *read_tensors(path)["amplitudes"].tolist()) for path in paths]
 
 
 def _save(example: Example, path: Path) -> None:

@@ -70,5 +70,13 @@ def save_model(model: PopulationModel | Discrepancy, path: Path) -> None:
     save_tensors({name: torch.from_numpy(np.array(values)) for name, values in asdict(model).items()}, path)
 
 
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Of a file that can be made again."""
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise Refusal(f"{path} is damaged or cannot be read. Delete it, and give the command again.") from error
+
+
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     write_whole(path, safetensors.torch.save({name: values.cpu().contiguous() for name, values in tensors.items()}))

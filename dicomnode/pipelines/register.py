@@ -90,10 +90,10 @@ def register(
         )
     else:
         alignment = Alignment.of(reference, moving.image, to_scan, settings, settings.seed, lambda doubts: None)
-    # One pair may well differ more than a CBCT should, and no dose rests on it: doubts become notes.
-    notes += alignment.facts["doubts"]
     progress("Propagating the structures", 0.8)
     moved = alignment.propagate(structures)
+    # One pair may well differ more than a CBCT should, and no dose rests on it: doubts become notes.
+    notes += alignment.facts["doubts"]
     objects, parameters = [], settings.of("register") if method == "elastic" else {}
     if fixed.series and moving.series:
         key = fingerprint(digests(inputs), method, parameters, device.type)

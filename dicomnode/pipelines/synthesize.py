@@ -119,8 +119,9 @@ def _input_state(ct: Series, settings: Settings, cycle: Cycle) -> tuple[State, s
             f"{ct.name} is described as a breath-hold scan, which is not a phase of free breathing. "
             "To go on, say which state is nearest with --input-state."
         )
-    if ct.phase_percent is not None:
-        return cycle.state_at(ct.phase_percent), "from the series description"
+    if gating := ct.gating:
+        timing = Cycle.sinusoid() if gating.limb else cycle  # a share of the amplitude holds whatever the timing
+        return timing.state_at(gating.phase_percent), "from the series description"
     return STATES["mid"], STATE_ASSUMED
 
 

@@ -3,84 +3,72 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.phases import NO_4DCT, measured_scans
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
 from dicomnode.geometry.sampling import sample
 from dicomnode.motion.augmentation import augmented
-from dicomnode.motion.measured import Example
+from dicomnode.motion.measured import LEAST_SURFACE_MM, Example
 from dicomnode.motion.network import Generator, cube
 from dicomnode.motion.population import PopulationModel
 from dicomnode.motion.prediction import Model
 from dicomnode.motion.training import Trainer
 from dicomnode.pipelines.devices import choose_device
-from dicomnode.pipelines.labels import Label, labels_of
-from dicomnode.pipelines.models import load_model, model_bytes, save_tensors
+from dicomnode.pipelines.labels import Label
+from dicomnode.pipelines.models import load_model, model_bytes, read_tensors, save_tensors
 from dicomnode.pipelines.result import provenance
 from dicomnode.pipelines.settings import Progress, Training, no_progress
+from dicomnode.pipelines.training_set import Scan, TrainingSet
 
-HELD_OUT_SHARE = 0.2
-LEAST_EXCURSION_MM, MOST_EXCURSION_MM = 3.0, 50.0
-LEAST_SURFACE_MM = 0.2
 CHECKPOINT_SECONDS = 60
 CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
 
 
-@dataclass(frozen=True)
-class Scan:
-    patient: str
-    labels: list[Label]
-
-    @property
-    def inhale(self) -> Label:
-        return max(self.labels, key=lambda label: label.diaphragm_mm)
-
-
 def train(
     collection: Collection, settings: Training, out: Path, cache: Path, progress: Progress = no_progress
-) -> dict[str, Any]:
-    """Writes the model into `out`, going on from the checkpoint there if there is one. Returns the summary."""
+) -> tuple[dict[str, Any], list[str]]:
+    """Writes the model into `out`, going on from the checkpoint there if there is one.
+
+    Returns the summary, and why each 4DCT that was left out was.
+    """
     device = choose_device(settings.device)
     generator, origin = _first_weights(settings)
-    scans, notes = _scans(collection, settings, int(generator.size), cache, device, progress)
-    held_out = _held_out({scan.patient for scan in scans}, settings)
-    learnt, unseen = ([scan for scan in scans if (scan.patient in held_out) == side] for side in (False, True))
-    _describe(generator, learnt, settings)
-    trainer, labels = Trainer(generator, settings.loss, device), [label for scan in learnt for label in scan.labels]
+    found = TrainingSet.of(collection, settings, int(generator.size), cache, device, progress)
+    learnt, unseen, notes = found.learnt, found.unseen, list(found.notes)
 
     progress("Scoring the held-out patients", 0.0)
-    errors = {"no motion": held_out_error(None, unseen, device), "start": held_out_error(generator, unseen, device)}
-    errors["population"] = held_out_error(load_model(model_bytes("population")), unseen, device)
-    key = fingerprint([label.path.name for label in labels], settings.model_dump(exclude={"device", "epochs"}), origin)
+    baselines = {"no motion": None, "population": load_model(model_bytes("population")), "start": generator.to(device)}
+    errors = {name: held_out_error(model, unseen, device) for name, model in baselines.items()}
+    _describe(generator, learnt, settings)
+    trainer, labels = Trainer(generator, settings.loss, device), [label for scan in learnt for label in scan.labels]
+    sides = [label.path.name for label in labels], [scan.inhale.path.name for scan in unseen]
+    key = fingerprint(*sides, settings.model_dump(exclude={"device", "epochs"}), origin)
     history = _fit(trainer, labels, unseen, settings, key, out / CHECKPOINT, progress)
     save_tensors(generator.state_dict(), out / MODEL)
 
-    errors["trained"] = history[-1]["held_out_mm"]
+    trained = errors["trained"] = history[-1]["held_out_mm"]
     if not unseen:
-        notes.append("There is one patient only, so none was held out and the model is not validated at all.")
-    elif better := [name for name, error in errors.items() if (error or 0) < (errors["trained"] or 0)]:
+        notes.append("Only one patient could be used, so none was held out and the model is not validated at all.")
+    elif better := [name for name, error in errors.items() if error is not None and error < trained]:
         notes.append(
             f"On the held-out patients, the trained model is worse than: {', '.join(better)}. "
             "Do not use it. More patients, or fewer epochs from --from network, may help."
         )
+    if unseen and settings.start not in (None, "network"):
+        notes.append("If the starting model was trained on a patient who is now held out, these errors are too low.")
     inhales = [scan.inhale.diaphragm_mm for scan in learnt]
     parameters = settings.model_dump(exclude={"device", "held_out", "start"})
-    return provenance(
-        "train", parameters | {"size": int(generator.size), "width": generator.width}, device.type, []
-    ) | {
+    parameters |= {"size": int(generator.size), "width": generator.width}
+    summary = provenance("train", parameters, device.type, []) | {
         "started_from": origin,
         "sha256": hashlib.sha256((out / MODEL).read_bytes()).hexdigest(),
         "weights": sum(part.numel() for part in generator.parameters()),
@@ -92,6 +80,7 @@ def train(
         "history": history,
         "notes": notes,
     }
+    return summary, found.left_out
 
 
 def _first_weights(settings: Training) -> tuple[Generator, str]:
@@ -107,58 +96,11 @@ def _first_weights(settings: Training) -> tuple[Generator, str]:
     return model, f"{name} (SHA-256 {hashlib.sha256(content).hexdigest()[:12]})"
 
 
-def _scans(
-    collection: Collection, settings: Training, size: int, cache: Path, device: torch.device, progress: Progress
-) -> tuple[list[Scan], list[str]]:
-    """One 4DCT that cannot be used does not stop the others."""
-    found, scans, notes = list(measured_scans(collection)), [], []
-    if unknown := len(set(settings.held_out) - {scan.patient for scan in found}):
-        raise Refusal(f"{unknown} of the IDs given with --held-out are no patient's who has a 4DCT in the input.")
-    for number, measured in enumerate(found):
-        progress(f"Registering 4DCT {number + 1} of {len(found)}", number / len(found))
-        try:
-            measured.check(collection)
-            scans.append(_plausible(Scan(measured.patient, labels_of(measured, size, cache, device)), settings))
-        except Refusal as refusal:
-            if isinstance(refusal.__cause__, OSError):
-                raise
-            notes.append(f"{measured.name} was left out. {refusal}")
-    if not scans:
-        raise Refusal(" ".join([NO_4DCT, *notes[:3]]))
-    if others := sum(s.phase_percent is None and not s.is_projection for s in collection.cts()):
-        notes.append(f"{others} CT series have no phase in their description, and were left out.")
-    if any(not measured.series[0].first.patient_id for measured in found):
-        notes.append("Without a patient ID each study counts as a patient, so one may be on both sides of the split.")
-    return scans, notes
-
-
-def _plausible(scan: Scan, settings: Training) -> Scan:
-    if not LEAST_EXCURSION_MM <= scan.inhale.diaphragm_mm <= MOST_EXCURSION_MM:
-        raise Refusal(
-            f"Its diaphragm moves {scan.inhale.diaphragm_mm:.1f} mm, and free breathing is taken to be "
-            f"{LEAST_EXCURSION_MM:g} to {MOST_EXCURSION_MM:g} mm."
-        )
-    surfaces = [label.surface_mm for label in scan.labels]
-    if settings.amplitude == "surface" and not np.max(surfaces) >= LEAST_SURFACE_MM:
-        raise Refusal("Its anterior skin is out of view or does not move, so it has no surface amplitude.")
-    return scan
-
-
-def _held_out(patients: set[str], settings: Training) -> set[str]:
-    shuffled = sorted(
-        patients, key=lambda patient: hashlib.sha256(json.dumps([settings.seed, patient]).encode()).digest()
-    )
-    chosen = set(settings.held_out or shuffled[: min(math.ceil(HELD_OUT_SHARE * len(patients)), len(patients) - 1)])
-    if patients <= chosen:
-        raise Refusal("Every patient who can be used is held out, so there is none to train on.")
-    return chosen
-
-
 def _describe(generator: Generator, scans: Sequence[Scan], settings: Training) -> None:
     inhales = [scan.inhale for scan in scans]
-    if shown := [label for label in inhales if label.surface_mm >= 0]:
-        diaphragm_mm, surface_mm = np.mean([(label.diaphragm_mm, label.surface_mm) for label in shown], axis=0)
-        generator.diaphragm_per_surface.fill_(diaphragm_mm / surface_mm if surface_mm >= LEAST_SURFACE_MM else 0)
+    shown = [(label.diaphragm_mm, label.surface_mm) for label in inhales if math.isfinite(label.surface_mm)]
+    diaphragm_mm, surface_mm = np.mean(shown or [(0, 0)], axis=0)
+    generator.diaphragm_per_surface.fill_(diaphragm_mm / surface_mm if surface_mm >= LEAST_SURFACE_MM else 0)
     generator.by_surface.fill_(settings.amplitude == "surface")
     generator.deepest_mm.fill_(max(label.diaphragm_mm for label in inhales))
     if settings.amplitude == "surface" and not generator.diaphragm_per_surface:
@@ -180,7 +122,7 @@ def _fit(
     errors: list[float] = []
     held_out: list[float] = []
     if checkpoint.exists():
-        state = safetensors.torch.load_file(checkpoint)
+        state = read_tensors(checkpoint)
         if not state["key"].equal(mark) or len(state["errors"]) > steps:
             raise Refusal(
                 f"{checkpoint} is from other 4DCTs, other options, more epochs or another version. Give the same "
@@ -229,7 +171,7 @@ def held_out_error(model: Model | None, scans: Sequence[Scan], device: torch.dev
             box = cube(example.box, int(model.size), example.exhale.grid.frame)
             error -= sample(model(example.exhale.resampled_to(box).values, _amplitude_mm(model, example)), box, points)
         errors.append(float(error.norm(dim=1).mean()))
-    return round(float(np.mean(errors)), 3) if errors else None
+    return round(float(np.mean(errors)), 3) if errors and np.isfinite(errors).all() else None
 
 
 def _counts(scans: Sequence[Scan]) -> dict[str, int]:

@@ -21,7 +21,8 @@ from dicomnode.registration.rigid import match_rigidly
 from dicomnode.registration.total_variation import local_correlation, register_tv
 
 FINEST_MM, COARSEST_MM, MOST_VOXELS = 1.25, 6.0, 4e6
-LEAST_CORRELATION = 0.0
+LEAST_CORRELATION = 0.45  # so free a field reaches 0.37 between a head and a chest
+ROUND_TRIP_MM = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,14 @@ class TvAlignment(Aligned):
         for structure in anatomy:
             there = structure.propagated(forward, backward, slices, self.scan.view)
             found.structures.append(self.marked(structure, there, forward, found.cut_off))
+            if structure.planes:
+                drawn = forward.vectors.new_tensor(structure.vertices())
+                missed = (backward(forward(drawn)) - drawn).norm(dim=1) * self.scan.view.sample(forward(drawn), 0.0)
+                if (missed > ROUND_TRIP_MM).float().mean() > 0.01:
+                    self.facts["doubts"].append(
+                        f"Parts of ROI '{structure.name}' lie where the field is hard to invert, and may be off by "
+                        f"up to {float(missed.max()):.0f} mm."
+                    )
         return found
 
     def located(self, points: np.ndarray) -> list[dict[str, Any]]:

@@ -35,7 +35,8 @@ def by_phase(scan: Mapping[str, Any]) -> str:
         for name, colour in zip(phases[0]["scores"], ("grey", ORANGE, BLUE), strict=False):
             values = [phase["scores"][name][key] for phase in phases]
             axes.plot([phase["phase"] for phase in phases], values, "o-", color=colour, label=name)
-        axes.set(xlabel="Phase (%)", ylim=(0, None))
+        axes.set(xlabel="Phase", ylim=(0, None))
+        axes.tick_params("x", labelrotation=45, labelsize=8)
         axes.set_title(TITLES[key], fontsize=10)
     axes.legend(frameon=False)
     return data_url(figure)

@@ -14,7 +14,9 @@ from dicomnode.report import evaluation, figures
 
 def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dicomnode.report"), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("dicomnode.report"),
+        autoescape=jinja2.select_autoescape(),
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters["number"] = lambda value, digits=2: "unknown" if value is None else f"{value:z.{digits}f}"
     environment.filters["percent"] = lambda value: "unknown" if value is None else f"{value:.0%}"
