@@ -98,6 +98,7 @@ def test_training_lowers_the_held_out_error_and_the_model_synthesises(cli, clini
     assert cli("synthesize", scan / "70", "--model", model, *options, "--out", tmp_path / "out").status == 0
     assert scoring.mean_distance(scoring.table(tmp_path / "out/points.csv")[:3, 1:], scoring.table(scan / "10.csv")) < 3
     summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert not any("baselines" in note for note in summary["notes"])
     assert summary["diaphragm_source"].startswith("predicted from")
     assert summary["diaphragm_mm"] == pytest.approx(18, rel=0.2)
 
@@ -138,6 +139,7 @@ def test_a_4dct_with_a_missing_slice_is_named_and_left_out(cli, clinic, labels, 
     assert "has a gap" in summary["left_out"][0] and "not validated" in summary["notes"][-1]
     assert "SECRET" not in (tmp_path / "model/model.md").read_text() + (tmp_path / "model/summary.json").read_text()
     assert summary["held_out_error_mm"]["trained"] is None
+    assert not load_model(model_bytes(tmp_path / "model")).validated
 
 
 @pytest.mark.parametrize(

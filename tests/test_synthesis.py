@@ -6,6 +6,7 @@ import torch
 from scipy import ndimage
 
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.sampling import resample
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
@@ -82,9 +83,19 @@ def test_lung_is_diluted_where_it_swells_and_not_elsewhere(breathing):
     even = Volume(torch.where(lungs.resampled_to(GRID).values > 0.5, -800.0, breathing.ct.values), GRID)
     still = DisplacementField(torch.zeros(3, *grid.shape), grid, "a")
     swelling = Volume(1 + 0.1 * (grid.points()[..., 2] < 10), grid)
-    moved = Scanned(even, breathing.thorax).moved(still, swelling)
+    moved = Scanned(even, breathing.thorax).moved(still, still, swelling)
     upper, lower = moved.sample(torch.tensor([[-62.0, 2, 50], [-72, 2, -35]])) + 1000
     assert upper / lower == pytest.approx(1.1, abs=0.01)
+
+
+def test_lung_that_leaves_the_scan_does_not_make_the_rest_denser(breathing):
+    short = breathing.ct[GRID.window(np.r_[GRID.low[:2], -80], GRID.high)]
+    thorax = Thorax.of(short)
+    vectors = resample(torch.from_numpy(breathing.motion.whole), breathing.thorax.grid, thorax.grid).numpy()
+    cut = Breathing(short, thorax, SlidingMotion(thorax.grid, short.device, 1.5 * vectors), EXHALE).ends[1].image()
+    whole = breathing.at(State(1.5, 1.5)).image().resampled_to(short.grid).values
+    lung = (whole < -700) & (phantom.organs(short.grid.points())["Body"] > 12)
+    assert float(cut.values[lung].median()) == pytest.approx(float(whole[lung].median()), abs=4)
 
 
 def test_the_motion_has_no_seam_below_the_lungs_and_is_in_mm_at_any_resolution(breathing, model):
@@ -110,7 +121,7 @@ def test_the_envelope_is_as_much_longer_than_the_target_as_the_breaths_reach(bre
     whole_breath = -float(travel(breathing, *phantom.TUMOUR_CENTRE)[2])
     envelopes = (breathing.envelopes({tumour: tumour}, reach, [])[0] for reach in ((0, 1), (-0.5, 1.5)))
     growth = [np.ptp(envelope.vertices()[:, 2]) - np.ptp(tumour.vertices()[:, 2]) for envelope in envelopes]
-    assert growth == pytest.approx([whole_breath, 2 * whole_breath], abs=4)
+    assert growth == pytest.approx([whole_breath, 2 * whole_breath], abs=5)  # each end is on a slice, 4 mm apart
     assert growth[1] > growth[0]
 
 

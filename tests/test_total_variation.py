@@ -65,6 +65,10 @@ def test_a_lung_slides_along_a_wall_that_stays():
     assert outside.norm() < 0.7
 
 
+def test_an_image_registered_to_itself_stays():
+    assert register_tv(tube(0), tube(0), GRID, GRID.spacing, steps=20).vectors.abs().max() < 0.05
+
+
 def test_a_fold_is_smoothed_away_and_the_rest_is_left_alone():
     vectors = torch.full((3, *GRID.shape), 2.0)
     vectors[2, 8, 8, 8] = 15

@@ -12,7 +12,7 @@ from dicomnode.errors import Refusal
 LEAST_PHASES = 3
 NO_4DCT = (
     "The input has no 4DCT that can be used: three or more CT series of one frame of reference, each with its "
-    "percentage in its description or comments."
+    "percentage in its description or comments. Synthetic ones do not count."
 )
 
 

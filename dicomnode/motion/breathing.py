@@ -35,7 +35,7 @@ class Phase:
     def image(self) -> Volume:
         if not (self.move.slide.vectors.any() or self.move.swell.vectors.any()):
             return self.scan.ct
-        return self.scan.moved(self.backward, self.move.jacobian())
+        return self.scan.moved(self.move.slide, self.backward, self.move.jacobian())
 
     def structures(self, structures: Iterable[Structure]) -> list[Structure]:
         """Couch, bolus and isocentre stay where they were drawn."""

@@ -27,11 +27,10 @@ class Scanned:
             Volume.from_numpy(ndimage.binary_dilation(thorax.lungs, iterations=rounds), thorax.grid, ct.device)
             for rounds in (1, 2)
         )
-        near = self._around.resampled_to(patient.grid).values > 0.5
-        self._shares, self._mass = _shares_below(patient.values[near]), _lung_mass(patient.values[near])
+        self._near = self._around.resampled_to(patient.grid).values > 0.5
 
-    def moved(self, backward: DisplacementField, jacobian: Volume) -> Volume:
-        """Given the map back to the CT, and the Jacobian of the map from it."""
+    def moved(self, slide: DisplacementField, backward: DisplacementField, jacobian: Volume) -> Volume:
+        """Given the motion along z, the whole map back to the CT, and the Jacobian of the map from it."""
         grid, coarse = self.ct.grid[self._window], self.thorax.grid
 
         def carried(volume: Volume) -> Tensor:
@@ -39,24 +38,38 @@ class Scanned:
 
         hu, near = backward.pull(self._sharp, grid).values, carried(self._around) > 0.5
         shrinkage, in_lungs = (carried(v)[near] for v in (Volume(1 / jacobian.values, coarse), self._lungs))
-        hu[near] = self._with_mass_kept(_diluted(self._sharpened(hu[near], shrinkage), (shrinkage - 1) * in_lungs))
+        # Only tissue that is in the scan before and after can be compared.
+        before, shown = self.ct.values[self._window][self._near & self._stays(slide)], self._stays(backward)[near]
+        after = _sharpened(hu[near], _shares_below(hu[near], shrinkage * shown), _shares_below(before))
+        hu[near] = _with_mass(_diluted(after, (shrinkage - 1) * in_lungs), shown, _lung_mass(before))
         values = self.ct.values.clone()
         values[self._window] = hu
         return Volume(values, self.ct.grid)
 
-    def _sharpened(self, hu: Tensor, weights: Tensor) -> Tensor:
-        """With the CT's own histogram again: interpolation smears vessels and pleura into the lung."""
-        change = np.interp(_shares_below(hu, weights), self._shares, LEVELS) - LEVELS
-        change *= np.interp(LEVELS, [-1050, -1000, -100, 0], [0, 1, 1, 0])
-        return hu + hu.new_tensor(np.interp(hu.cpu().numpy(), LEVELS, change))
+    def _stays(self, field: DisplacementField) -> Tensor:
+        grid = self.ct.grid[self._window]
+        height = Volume(field.vectors[2], field.grid).resampled_to(grid).values
+        height += height.new_tensor(grid.z)[:, None, None]
+        low, high = self.ct.grid.bounds
+        return (height >= low[2]) & (height <= high[2])
 
-    def _with_mass_kept(self, hu: Tensor) -> Tensor:
-        """Vessels and pleura are stretched with the lung, which makes a little tissue. The parenchyma gives it back."""
 
-        def excess(change: float) -> float:
-            return abs(_lung_mass(_diluted(hu, change)) - self._mass)
+def _sharpened(hu: Tensor, shares: np.ndarray, true_shares: np.ndarray) -> Tensor:
+    """With the CT's own histogram again: interpolation smears vessels and pleura into the lung."""
+    change = (np.interp(shares, true_shares, LEVELS) - LEVELS) * np.interp(
+        LEVELS, [-1050, -1000, -100, 0], [0, 1, 1, 0]
+    )
+    return hu + hu.new_tensor(np.interp(hu.cpu().numpy(), LEVELS, change))
 
-        return _diluted(hu, optimize.minimize_scalar(excess, bounds=(-0.15, 0.15), options={"xatol": 1e-3}).x)
+
+def _with_mass(hu: Tensor, counted: Tensor, mass: float) -> Tensor:
+    """Vessels and pleura are stretched with the lung, which makes a little tissue. The parenchyma gives it back."""
+    part = hu[counted]
+
+    def excess(change: float) -> float:
+        return abs(_lung_mass(_diluted(part, change)) - mass)
+
+    return _diluted(hu, optimize.minimize_scalar(excess, bounds=(-0.15, 0.15), options={"xatol": 1e-3}).x)
 
 
 def _shares_below(hu: Tensor, weights: Tensor | None = None) -> np.ndarray:

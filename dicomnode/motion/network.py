@@ -54,11 +54,12 @@ class Generator(nn.Module):
     by_surface: Tensor  # whether the amplitude is the body surface's, and not the diaphragm's
     diaphragm_per_surface: Tensor  # among the patients that it was trained on; 0 if unknown
     deepest_mm: Tensor  # beyond the deepest breath that it has seen, motion grows in proportion
+    validated: Tensor  # whether it beat every baseline on held-out patients
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        facts = {"format": FORMAT, "size": size, "by_surface": False, "diaphragm_per_surface": 0.0, "deepest_mm": 40.0}
-        for name, value in facts.items():
+        facts = {"by_surface": False, "diaphragm_per_surface": 0.0, "deepest_mm": 40.0, "validated": False}
+        for name, value in {"format": FORMAT, "size": size, **facts}.items():
             self.register_buffer(name, torch.tensor(value))
         widths = [width * min(2**level, 8) for level in range(int(np.log2(size / BOTTLENECK)))]
         self.width, pairs = width, list(itertools.pairwise(widths))

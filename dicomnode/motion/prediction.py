@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy import ndimage
 
 from dicomnode.geometry.body import distance_to
 from dicomnode.geometry.sampling import resample
@@ -13,7 +14,7 @@ from dicomnode.motion.population import PopulationModel
 from dicomnode.motion.sliding import SlidingMotion
 
 Model = PopulationModel | Generator
-PLEURA_MM = 18.0  # labels and network blur the slide at the chest wall, so it is believed only this far inside
+PLEURA_MM = 18.0  # labels and network blur the slide at the chest wall, so that is taken from this far inside
 
 
 def takes_surface(model: Model) -> bool:
@@ -35,10 +36,13 @@ def predict(
     assert amplitude_mm is not None
     box = cube(lung_box(thorax), size, grid.frame)
     hu = reduced(ct, size).resampled_to(box).values
-    known = box.contains(grid.points()).numpy() & (distance_to(~thorax.cavity, grid.spacing) > PLEURA_MM)
+    in_box = box.contains(grid.points()).numpy()
+    known, deep = in_box & thorax.cavity, in_box & (distance_to(~thorax.cavity, grid.spacing) > PLEURA_MM)
+    nearest = tuple(ndimage.distance_transform_edt(~deep, return_distances=False, return_indices=True))
     continuation, breaths = Continuation(thorax, known), []
     for share in (1.0, 0.5):
         with torch.no_grad():
             field = resample(model.to(ct.device)(hu, share * amplitude_mm), box, grid).cpu().numpy()
+        field[2] = field[2][nearest]
         breaths.append(continuation(np.asarray(field[:, known].T), diaphragm_mm and share * diaphragm_mm))
     return SlidingMotion(grid, ct.device, *breaths)

@@ -78,6 +78,7 @@ class Amplitude(Base):
     patient_id: Mapped[str] = mapped_column(primary_key=True)
     diaphragm_mm: Mapped[float | None]
     surface_mm: Mapped[float | None]
+    revision: Mapped[int]  # counts the changes, so that the last 4DCT sent is the valid one even if a value returns
 
 
 class Job(Base):

@@ -36,7 +36,7 @@ def compute(catalog: Catalog, job_id: str) -> None:
     case = link(collection, request["pipeline"], request["anchor"], settings)
     with staged(catalog.result_of(job_id)) as folder:
         if isinstance(case, SynthesisCase):
-            write_result(synthesize(case, settings, amplitude_is=request.get("amplitude_is", "given")), folder)
+            write_result(synthesize(case, settings, **request.get("amplitude", {})), folder)
         else:
             write_result(accumulate(case, settings, FractionStore(catalog.folder / "fractions")), folder)
 

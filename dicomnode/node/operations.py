@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from sqlalchemy import delete, func, or_, select, update
+from sqlalchemy import func, or_, select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.errors import Refusal
@@ -95,11 +95,13 @@ def set_amplitude(catalog: Catalog, patient_id: str, diaphragm_mm: float | None,
         raise Refusal("Objects without a patient ID may be anyone's. Give the case its amplitude with `release`.")
     migrate(catalog.engine)  # the node may not have been started since an upgrade
     with catalog.transaction() as session:
-        session.execute(delete(Amplitude).filter_by(patient_id=patient_id))
-        if (diaphragm_mm, surface_mm) != (None, None):
-            session.add(Amplitude(patient_id=patient_id, diaphragm_mm=diaphragm_mm, surface_mm=surface_mm))
+        row = session.get(Amplitude, patient_id) or Amplitude(patient_id=patient_id, revision=0)
+        changed = (row.diaphragm_mm, row.surface_mm) != (diaphragm_mm, surface_mm)
         for case in session.scalars(select(Case).filter_by(patient_id=patient_id)):
+            changed |= not case.overrides.keys().isdisjoint(AMPLITUDES)
             case.overrides = {name: value for name, value in case.overrides.items() if name not in AMPLITUDES}
+        row.diaphragm_mm, row.surface_mm, row.revision = diaphragm_mm, surface_mm, row.revision + changed
+        session.add(row)
         ask_for_review(session, patient_id, time.time())
         return session.get(Patient, patient_id) is not None
 

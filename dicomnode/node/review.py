@@ -61,7 +61,7 @@ class _Review:
         with catalog.transaction() as session:
             theirs = session.scalars(select(Instance).filter_by(patient_id=patient.id)).all()
             self.unfinished = session.scalars(select(Transfer.series).filter_by(patient_id=patient.id)).all()
-            self.amplitude = session.get(Amplitude, patient.id)
+            self.amplitude = session.get(Amplitude, patient.id) or Amplitude(revision=0)
             self.cases = {case.id: case for case in session.scalars(select(Case).filter_by(patient_id=patient.id))}
         # In the order of arrival, with resends, since the last of a UID's different contents stands.
         rows = _without_our_own([row for row in theirs if not row.excluded])
@@ -119,7 +119,8 @@ class _Review:
         }
         parameters = settings.of(candidate.pipeline)
         if candidate.pipeline == "synthesize":
-            request["amplitude_is"] = parameters["amplitude_is"] = self._amplitude(route, self.cases.get(case_id))[1]
+            source, revision = self._amplitude(route, self.cases.get(case_id))[1], self.amplitude.revision
+            request["amplitude"] = parameters["amplitude"] = {"amplitude_is": source, "revision": revision}
         job_id = _short_id(case_id, [header.digest for header in case.inputs], parameters)
         return Verdict(*about, "ready", job_id=f"{case_id}-{job_id}", request=request)
 
@@ -141,7 +142,7 @@ class _Review:
         """Both measures from the first source that has either, and which source that is."""
         sources = {
             "set for this case": case.overrides if case else {},
-            "set for the patient": vars(self.amplitude) if self.amplitude else {},
+            "set for the patient": vars(self.amplitude),
             "from the route": route.settings.model_dump(),
         }
         for source, values in sources.items():

@@ -26,9 +26,9 @@ class Amplitude:
         ratio, whose = _calibration(settings, model)
         if settings.surface_mm * ratio > MOST_DIAPHRAGM_MM:
             raise Refusal(
-                f"A surface amplitude of {settings.surface_mm:g} mm stands for {settings.surface_mm * ratio:.0f} mm at "
-                f"the diaphragm, and the limit is {MOST_DIAPHRAGM_MM}. It is the mean rise of the whole chest, seldom "
-                "over 3.5 mm. For a marker's or a belt's amplitude, give its own --diaphragm-per-surface."
+                f"A surface amplitude of {settings.surface_mm:g} mm times {ratio:.3g} is more than the limit of "
+                f"{MOST_DIAPHRAGM_MM} mm at the diaphragm. The mean rise of the whole chest is seldom over 3.5 mm. "
+                "A marker's or a belt's amplitude needs a smaller --diaphragm-per-surface."
             )
         surface = f"{settings.surface_mm:g} mm at the body surface, {given}"
         if takes_surface(model) and settings.diaphragm_per_surface is None:

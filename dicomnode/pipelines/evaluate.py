@@ -24,7 +24,7 @@ from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import SPACING_MM
 from dicomnode.motion.breathing import EXHALE, Breathing
 from dicomnode.motion.cycle import State
-from dicomnode.motion.measured import LEAST_SURFACE_MM
+from dicomnode.motion.measured import LEAST_SURFACE_MM, Example
 from dicomnode.motion.metrics import Appearance, Scores, compare, regularity
 from dicomnode.motion.network import Generator
 from dicomnode.motion.prediction import Model, predict, takes_surface
@@ -36,6 +36,7 @@ from dicomnode.pipelines.result import Result, provenance, rounded
 from dicomnode.pipelines.settings import Progress, Settings, no_progress
 
 STILL = "no motion"
+MOST_APART_MM = 8.0
 NUMBER = re.compile(r"(\d+(?:\.\d+)?)[\s%_-]*(in|ex)?(?![a-z])", re.IGNORECASE)
 TITLES = {
     "landmark_error_mm": "Landmark error (mm)",
@@ -80,7 +81,7 @@ def evaluate(
             inhales.append(images)
     if not scored:
         raise Refusal(" ".join(notes[:3]))
-    notes.append("Scores are too good for any patient whom the model was trained on.")
+    notes.append("Scores would be too good for a patient whom the model was trained on.")
     phases = [phase for found in scored for phase in found["phases"]]
     deepest = [phase for found in scored for phase in found["phases"] if phase["phase"] == found["end_inhale"]]
     parameters = settings.model_dump(include={"model", "diaphragm_mm"})
@@ -118,6 +119,9 @@ def _score(
     deepest, thorax, points = examples[inhale], exhale.thorax, exhale.lung_points
     if deepest.diaphragm_mm < 1:
         raise Refusal("Its diaphragm moves less than 1 mm, so there is no breath to predict.")
+
+    if landmarks:
+        _check_landmarks(landmarks, reference, examples)
 
     def appearance(series: Series, lung_points: Tensor) -> Appearance:
         return Appearance(_image(series, device), _drawn(collection, series), lung_points, landmarks.get(series))
@@ -180,17 +184,31 @@ def _landmarks(folder: Path, scan: MeasuredScan, device: torch.device) -> dict[S
     found, phases = {}, {gating_of(series): series for series in scan.series}
     for file in files:
         named = [Gating(float(percent), limb.title()) for percent, limb in NUMBER.findall(file.stem)]
-        if not named or named[-1] not in phases or phases[named[-1]] in found:
-            raise Refusal(
-                f"{file.name} is not the only landmarks of one of its phases, which are "
-                f"{', '.join(gating.name for gating in phases)}. Rename it, or leave it out."
-            )
+        if not named or named[-1] not in phases:
+            names = ", ".join(gating.name for gating in phases)
+            raise Refusal(f"{file.name} is not named after one of its phases ({names}). Rename it, or leave it out.")
+        if phases[named[-1]] in found:
+            raise Refusal(f"{file.name} is the second file of landmarks for {named[-1].name}. Leave one out.")
         found[phases[named[-1]]] = torch.tensor(read_points(file), dtype=torch.float32, device=device)
     if len(found) < 2:
-        raise Refusal(f"{folder} does not have landmarks of two phases. Name each file by its percentage, like 50.csv.")
+        raise Refusal(f"{folder} is not a folder with the landmarks of two or more phases, named like 50.csv.")
     if len({len(points) for points in found.values()}) > 1:
         raise Refusal(f"The files in {folder} differ in length. Each must list the same landmarks in the same order.")
     return found
+
+
+def _check_landmarks(landmarks: Mapping[Series, Tensor], exhale: Series, examples: Mapping[Series, Example]) -> None:
+    """Voxel indices, other axes or another order would all give a figure that looks like an error."""
+    start = landmarks[exhale]
+    for series in landmarks.keys() & examples.keys():
+        example = examples[series]
+        if example.exhale.grid.contains(start).float().mean() < 0.8:
+            raise Refusal("Its landmarks do not lie around its lungs. Give them in patient (LPS) millimetres.")
+        if (apart := float((example.field(start) - landmarks[series]).norm(dim=1).mean())) > MOST_APART_MM:
+            raise Refusal(
+                f"Its landmarks at {gating_of(series).name} lie {apart:.0f} mm on average from where the images show "
+                "that they went. List them in the same order in each file, in patient (LPS) millimetres."
+            )
 
 
 def _plain(scores: Scores) -> Scores:

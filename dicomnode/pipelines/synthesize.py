@@ -13,7 +13,7 @@ import torch
 from pydicom import Dataset
 
 from dicomnode.dicom.ct import derived_images, read_ct, write_ct
-from dicomnode.dicom.header import parse
+from dicomnode.dicom.header import parse, text
 from dicomnode.dicom.rtstruct import read_structures, write_structures
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import fingerprint
@@ -23,8 +23,9 @@ from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.breathing import Breathing
 from dicomnode.motion.cycle import Cycle, State
+from dicomnode.motion.network import Generator
 from dicomnode.motion.population import excursion_mm
-from dicomnode.motion.prediction import predict
+from dicomnode.motion.prediction import Model, predict
 from dicomnode.pipelines.amplitude import Amplitude
 from dicomnode.pipelines.cases import SynthesisCase
 from dicomnode.pipelines.devices import choose_device
@@ -52,8 +53,12 @@ def synthesize(
     progress: Progress = no_progress,
     cycle: Cycle | None = None,
     amplitude_is: str = "given",
+    revision: int = 0,
 ) -> Synthesis:
-    """`cycle` is a trace's. `amplitude_is` says where the settings' amplitude came from."""
+    """`cycle` is a trace's. `amplitude_is` says where the settings' amplitude came from.
+
+    Another `revision` gives other UIDs.
+    """
     device, weights, cycle = choose_device(settings.device), model_bytes(settings.model), cycle or Cycle.sinusoid()
     model = load_model(weights)
     amplitude = Amplitude.of(settings, model, amplitude_is)
@@ -82,7 +87,7 @@ def synthesize(
         f"state {ct_state.diaphragm:.2f} of a breath ({state_source}); "
         f"{'traced' if cycle.facts else 'sinusoidal'} cycle."
     )
-    notes = [*case.notes, *cycle.notes]
+    notes = [*case.notes, *cycle.notes, *_doubts(case.ct, model, breathing, diaphragm_mm)]
     if not targets:
         notes.append("No ROI is a GTV or is named as a tumour, so there is no envelope.")
     elif state_source == STATE_ASSUMED:
@@ -104,7 +109,7 @@ def synthesize(
         "structures": _motions(breathing, structures, dict(zip(targets, envelopes, strict=True))),
         "notes": notes,
     }
-    breath = hashlib.sha256(weights).hexdigest(), list(phases.values()), reach, derivation
+    breath = hashlib.sha256(weights).hexdigest(), list(phases.values()), reach, derivation, revision
     key = fingerprint(digests(case.inputs), settings.of("synthesize"), *breath, device.type)
     objects = _objects(case, breathing, structures, envelopes, phases, key, derivation, progress)
     paths = None if points is None else _paths(breathing, points, phases)
@@ -123,6 +128,18 @@ def _input_state(ct: Series, settings: Settings, cycle: Cycle) -> tuple[State, s
         timing = Cycle.sinusoid() if gating.limb else cycle  # a share of the amplitude holds whatever the timing
         return timing.state_at(gating.phase_percent), "from the series description"
     return STATES["mid"], STATE_ASSUMED
+
+
+def _doubts(ct: Series, model: Model, breathing: Breathing, diaphragm_mm: float) -> Iterator[str]:
+    if isinstance(model, Generator) and not model.validated:
+        yield "This model did not beat its baselines on held-out patients, or had none. See its card before using it."
+    if isinstance(model, Generator) and diaphragm_mm > model.deepest_mm:
+        yield f"The model was trained on breaths of up to {float(model.deepest_mm):.0f} mm; its motion was scaled up."
+    if (position := text(parse(ct.first.path), "PatientPosition"))[2:] not in ("", "S"):
+        yield f"The patient does not lie on the back ({position}). The motion takes no account of posture."
+    points = breathing.thorax.grid.points(breathing.ct.device)[breathing.thorax.lungs][::20]
+    if (gone := float((~breathing.ct.grid.contains(breathing.ends[1].move(points))).float().mean())) > 0.005:
+        yield f"At end-inhale, {gone:.0%} of the lung has moved out of the CT. Send a CT that reaches further down."
 
 
 def _targets(structures: Sequence[Structure], names: Sequence[str]) -> list[Structure]:

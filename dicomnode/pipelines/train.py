@@ -53,12 +53,14 @@ def train(
     sides = [label.path.name for label in labels], [scan.inhale.path.name for scan in unseen]
     key = fingerprint(*sides, settings.model_dump(exclude={"device", "epochs"}), origin)
     history = _fit(trainer, labels, unseen, settings, key, out / CHECKPOINT, progress)
+    trained = errors["trained"] = history[-1]["held_out_mm"]
+    better = [name for name, error in errors.items() if error is not None and error < trained]
+    generator.validated.fill_(bool(unseen) and not better)
     save_tensors(generator.state_dict(), out / MODEL)
 
-    trained = errors["trained"] = history[-1]["held_out_mm"]
     if not unseen:
         notes.append("Only one patient could be used, so none was held out and the model is not validated at all.")
-    elif better := [name for name, error in errors.items() if error is not None and error < trained]:
+    elif better:
         notes.append(
             f"On the held-out patients, the trained model is worse than: {', '.join(better)}. "
             "Do not use it. More patients, or fewer epochs from --from network, may help."

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.phases import NO_4DCT, measured_scans
@@ -50,14 +51,16 @@ class TrainingSet:
         """One 4DCT that cannot be used does not stop the others."""
         found, scans, left_out = list(measured_scans(collection)), [], []
         if unknown := len(set(settings.held_out) - {scan.patient for scan in found}):
-            raise Refusal(f"{unknown} of the IDs given with --held-out are no patient's who has a 4DCT in the input.")
+            raise Refusal(
+                f"The input has no 4DCT for {unknown} of the IDs given with --held-out. Check their spelling."
+            )
         for number, measured in enumerate(found):
             progress(f"Registering 4DCT {number + 1} of {len(found)}", number / len(found))
             try:
                 measured.check(collection)
                 scans.append(_plausible(Scan(measured.patient, labels_of(measured, size, cache, device)), settings))
             except Refusal as refusal:
-                if isinstance(refusal.__cause__, OSError):
+                if isinstance(refusal.__cause__, OSError | SafetensorError):
                     raise
                 left_out.append(f"{measured.name} was left out. {refusal}")
         patients = {scan.patient for scan in scans}

@@ -24,7 +24,7 @@ def require_match(correlation: float, least: float = LEAST_CORRELATION) -> None:
         raise Refusal(
             f"The scan does not match the planning CT: after registration their local correlation is "
             f"{correlation:.2f}, and at least {least} is needed. Check that it shows "
-            "the same patient and site, and that the REG belongs to it."
+            "the same patient and site, and that any REG belongs to it."
         )
 
 

@@ -104,7 +104,8 @@ class Level:
         mean, square, product = (self._local(v[None])[0] for v in (moved, moved**2, moved * self._fixed))
         variance = _variance(mean, square, self._noise)
         by_product = self._gain * variance.rsqrt()
-        correlation = (product - mean * self._mean) * by_product
+        # With the noise in the covariance too, the most that can be reached is 1, where the windows are equal.
+        correlation = (product - mean * self._mean + self._noise) * by_product
         by_square = correlation / variance
         parts = by_product * self._mean - by_square * mean, by_square, by_product
         a, b, c = (self._local.transposed(part[None])[0] for part in parts)

@@ -140,6 +140,23 @@ def before_and_after(result: Registration) -> str:
     return data_url(figure)
 
 
+def displacement(result: Registration) -> str:
+    """Through the middle of the tissue that moved most, which for breathing is not the midline."""
+    field, reference = result.alignment.field, result.alignment.reference
+    length = field.vectors.square().sum(0).sqrt() * reference.body.resampled_to(field.grid).values
+    smooth = Volume(length, field.grid).resampled_to(field.grid, 15.0).values
+    centre = field.grid.points().reshape(-1, 3)[int(smooth.argmax())].numpy()
+    figure, (row,) = _panels(1, 3)
+    for axes, plane in zip(row, PLANES, strict=True):
+        cut = Cut(plane, centre, field.grid)
+        cut.show(axes, reference.image, -1000, 600)
+        image = cut.show(axes, Volume(length, field.grid), 0, max(1.3 * float(smooth.max()), 1), "plasma")
+        image.set_alpha(0.5)
+        axes.set_title(plane)
+    figure.colorbar(image, ax=row, label="Displacement (mm)", shrink=0.8)
+    return data_url(figure)
+
+
 def _panels(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
     figure = Figure(figsize=(11, 3.9 * rows), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False).tolist()

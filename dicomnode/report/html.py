@@ -35,11 +35,11 @@ def _pictures(result: Result) -> dict[str, Any]:
         bands = {o.region.structure.name: figures.dvh_band(o, top_gy, word) for o in result.course.outcomes}
         return {"word": word, "bands": bands, "picture": figures.dose_difference(result)}
     if isinstance(result, Synthesis):
-        return {"picture": figures.breathing_extremes(result)}
+        return {"picture": figures.breathing_extremes(result), "outlined": bool(result.targets)}
     if isinstance(result, Evaluation):
         pictures = zip(
             map(evaluation.inhales, result.inhales), map(evaluation.by_phase, result.summary["4dcts"]), strict=True
         )
         return {"pictures": list(pictures), "rows_of": rows_of}
     assert isinstance(result, Registration)
-    return {"picture": figures.before_and_after(result)}
+    return {"picture": figures.before_and_after(result), "motion": figures.displacement(result)}

@@ -13,4 +13,5 @@ def upgrade() -> None:
         sa.Column("patient_id", sa.String, primary_key=True),
         sa.Column("diaphragm_mm", sa.Double),
         sa.Column("surface_mm", sa.Double),
+        sa.Column("revision", sa.Integer, nullable=False),
     )
