@@ -62,11 +62,16 @@ def real_crop(scratch: Path) -> None:
     dicomnode("register", fixed, moving, "--method", "tv", "--out", scratch / "crop")
     image = sitk.ReadImage(fixed)
     field = sitk.GetArrayFromImage(sitk.Resample(sitk.ReadImage(scratch / "crop/field.mha"), image))
-    hu, motion = sitk.GetArrayFromImage(image), np.abs(field[..., 2])
-    ribs = ndimage.binary_opening(hu > 300)
-    beside = (hu < -600) & (ndimage.distance_transform_edt(~ribs) < 15)
-    along_z = (np.percentile(motion[part], 95) for part in (ribs, beside))
-    print("Crop 118, 95th percentile along z: ribs {:.1f}, lung within 15 mm of them {:.1f} mm".format(*along_z))
+    hu = sitk.GetArrayFromImage(image)
+    ribs, (z, y, _) = ndimage.binary_opening(hu > 300), np.indices(hu.shape)
+    lung, low_back = hu < -600, (z < len(hu) / 2) & (y > 0.75 * hu.shape[1])
+    for name, part in (
+        ("ribs", ribs),
+        ("lung", lung),
+        ("lung by the ribs", lung & (ndimage.distance_transform_edt(~ribs) < 15)),
+    ):
+        descent = np.percentile(-field[part & low_back, 2], [50, 95])
+        print("Crop 118, low at the back, {}: median descent {:.1f} mm, 95th percentile {:.1f}".format(name, *descent))
 
 
 def main() -> None:

@@ -143,15 +143,18 @@ def before_and_after(result: Registration) -> str:
 def displacement(result: Registration) -> str:
     """Through the middle of the tissue that moved most, which for breathing is not the midline."""
     field, reference = result.alignment.field, result.alignment.reference
-    length = field.vectors.square().sum(0).sqrt() * reference.body.resampled_to(field.grid).values
-    smooth = Volume(length, field.grid).resampled_to(field.grid, 15.0).values
-    centre = field.grid.points().reshape(-1, 3)[int(smooth.argmax())].numpy()
+    length = Volume(field.vectors.square().sum(0).sqrt(), field.grid)
+    in_patient = Volume(length.values * (reference.image.resampled_to(field.grid).values > -950), field.grid)
+    low, high = field.grid.low, field.grid.high
+    inner = Grid.covering(low + (high - low) / 5, high - (high - low) / 5, 5.0, field.grid.frame)
+    centre = inner.points().reshape(-1, 3)[int(in_patient.resampled_to(inner, 10.0).values.argmax())].numpy()
+    most_mm = max(float(np.percentile(in_patient.numpy(), 99.5)), 1.0)
     figure, (row,) = _panels(1, 3)
     for axes, plane in zip(row, PLANES, strict=True):
         cut = Cut(plane, centre, field.grid)
         cut.show(axes, reference.image, -1000, 600)
-        image = cut.show(axes, Volume(length, field.grid), 0, max(1.3 * float(smooth.max()), 1), "plasma")
-        image.set_alpha(0.5)
+        image = cut.show(axes, length, 0, most_mm, "plasma")
+        image.set_alpha(0.5 * (cut.values(reference.image) > -980))
         axes.set_title(plane)
     figure.colorbar(image, ax=row, label="Displacement (mm)", shrink=0.8)
     return data_url(figure)
