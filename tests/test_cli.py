@@ -7,7 +7,7 @@ from dicomnode.pipelines.points import read_points
 from tests import builders
 
 
-@pytest.mark.parametrize("command", [command.callback.__name__ for command in app.registered_commands])
+@pytest.mark.parametrize("command", [c.callback.__name__.replace("_", "-") for c in app.registered_commands])
 def test_every_commands_help_has_an_example(cli, command):
     assert f"Example: dicomnode {command}" in cli(command, "--help").out
 
