@@ -45,10 +45,13 @@ class Volume:
         """On another grid of the same frame; beyond our own grid the border's value continues."""
         return Volume(resample(self.values[None], self.grid, grid, blur_mm)[0], grid)
 
-    def coarsened(self, spacing_mm: float) -> Volume:
-        """On an even grid of that spacing, smoothed where it would otherwise alias."""
-        grid = Grid.covering(self.grid.low, self.grid.high, spacing_mm, self.grid.frame)
-        return self.resampled_to(grid, 0.4 * np.sqrt(np.maximum(spacing_mm**2 - self.grid.spacing**2, 0)))
+    def reduced_to(self, grid: Grid) -> Volume:
+        """On an even grid, smoothed where it would otherwise alias."""
+        return self.resampled_to(grid, 0.4 * np.sqrt(np.maximum(grid.spacing**2 - self.grid.spacing**2, 0)))
+
+    def coarsened(self, spacing_mm: ArrayLike) -> Volume:
+        """Whole, with one spacing or one for each of (x, y, z)."""
+        return self.reduced_to(Grid.covering(self.grid.low, self.grid.high, spacing_mm, self.grid.frame))
 
     def __getitem__(self, window: Window) -> Volume:
         return Volume(self.values[window], self.grid[window])

@@ -29,6 +29,10 @@ class Phase:
     move: Move
 
     @cached_property
+    def forward(self) -> DisplacementField:
+        return self.move.forward()
+
+    @cached_property
     def backward(self) -> DisplacementField:
         return self.move.backward(self.scan.thorax.grid)
 
@@ -39,8 +43,10 @@ class Phase:
 
     def structures(self, structures: Iterable[Structure]) -> list[Structure]:
         """Couch, bolus and isocentre stay where they were drawn."""
-        forward, grid = self.move.forward(), self.scan.ct.grid
-        return [s.propagated(forward, self.backward, grid) if s.is_anatomy else s.on_slices(grid.z) for s in structures]
+        grid = self.scan.ct.grid
+        return [
+            s.propagated(self.forward, self.backward, grid) if s.is_anatomy else s.on_slices(grid.z) for s in structures
+        ]
 
 
 @dataclass(frozen=True, eq=False)

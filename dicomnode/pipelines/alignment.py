@@ -31,6 +31,13 @@ from dicomnode.registration.rigid import match_rigidly
 SERIES_NUMBER, SEG_SERIES_NUMBER = 5000, 5004
 
 
+def positioned(reference: Reference, image: Volume, to_scan: RigidTransform | None) -> tuple[Scan, RigidTransform]:
+    """Where every method starts: the recorded position or, without one, a rigid match."""
+    scan = Scan.of(image.to(reference.image.device))
+    to_scan = to_scan or match_rigidly(reference, scan)
+    return scan.with_air_restored(reference, to_scan), to_scan
+
+
 @dataclass(frozen=True, eq=False)
 class Propagated:
     structures: list[Structure]
@@ -87,10 +94,9 @@ class Alignment(Aligned):
         seed: int,
         judge: Callable[[list[str]], None],
     ) -> Alignment:
-        """Without a recorded position, from a rigid match. `judge` hears the doubts as they arise, and may refuse."""
-        scan, generator = Scan.of(image.to(reference.image.device)), torch.Generator().manual_seed(seed)
-        to_scan = to_scan or match_rigidly(reference, scan)
-        scan, robust = scan.with_air_restored(reference, to_scan), settings.similarity == "robust"
+        """`judge` hears the doubts as they arise, and may refuse."""
+        scan, to_scan = positioned(reference, image, to_scan)
+        generator, robust = torch.Generator().manual_seed(seed), settings.similarity == "robust"
         found = ElasticRegistration.of(reference, scan, to_scan, generator, settings.mesh_mm, robust)
         judge(doubts := list(found.checks.doubts()))
         draws = found.draw(settings.sampler, settings.samples, generator)

@@ -18,7 +18,6 @@ from dicomnode.dicom.phases import NO_4DCT, MeasuredScan, gating_of, measured_sc
 from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.dicom.series import Gating, Series
 from dicomnode.errors import Refusal
-from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import SPACING_MM
@@ -151,7 +150,7 @@ def _score(
             drawn = dict(zip(start.structures, phase.structures(start.structures.values()), strict=True))
             marks = None if start.landmarks is None else phase.move(start.landmarks)
             predicted = Appearance(phase.image(), drawn, phase.move(points), marks)
-            scores[name] = compare(predicted, true, start, box) | regularity(phase.move.forward(), thorax)
+            scores[name] = compare(predicted, true, start, box) | regularity(phase.forward, thorax)
             images[name] = predicted.image
         if series is inhale:
             pictures = {name: Volume(v.values[box].cpu().clone(), v.grid[box]) for name, v in images.items()}
@@ -165,9 +164,7 @@ def _score(
 def _image(series: Series, device: torch.device) -> Volume:
     """No finer than the paper's cube, which is what its scores were taken on."""
     ct = read_ct(series).to(device)
-    spacing = np.maximum(ct.grid.spacing, SPACING_MM)
-    grid = Grid.covering(ct.grid.low, ct.grid.high, spacing, ct.grid.frame)
-    return ct.resampled_to(grid, 0.4 * np.sqrt(spacing**2 - ct.grid.spacing**2))
+    return ct.coarsened(np.maximum(ct.grid.spacing, SPACING_MM))
 
 
 def _drawn(collection: Collection, series: Series) -> dict[str, Structure]:

@@ -14,14 +14,13 @@ from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
-from dicomnode.pipelines.alignment import Aligned, Propagated
+from dicomnode.pipelines.alignment import Aligned, Propagated, positioned
 from dicomnode.registration.checks import Checks, require_match
 from dicomnode.registration.images import Reference, Scan
-from dicomnode.registration.rigid import match_rigidly
 from dicomnode.registration.total_variation import local_correlation, register_tv
 
 FINEST_MM, COARSEST_MM, MOST_VOXELS = 1.25, 6.0, 4e6
-LEAST_CORRELATION = 0.45  # so free a field reaches 0.37 between a head and a chest
+LEAST_CORRELATION = 0.45  # so free a field reaches 0.36 between a head and a chest
 ROUND_TRIP_MM = 3.0
 
 
@@ -31,9 +30,7 @@ class TvAlignment(Aligned):
     def of(
         cls, reference: Reference, image: Volume, to_scan: RigidTransform | None, progress: Callable[[float], None]
     ) -> TvAlignment:
-        scan = Scan.of(image.to(reference.image.device))
-        to_scan = to_scan or match_rigidly(reference, scan)
-        scan = scan.with_air_restored(reference, to_scan)
+        scan, to_scan = positioned(reference, image, to_scan)
         voxels = _voxels(reference, scan, to_scan)
         there = to_scan(voxels.points(scan.image.device))
         seen, moving = Volume(scan.view.sample(there, 0.0), voxels), scan.image

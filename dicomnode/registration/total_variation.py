@@ -75,10 +75,7 @@ class Level:
         self.nodes = Grid.covering(grid.low, grid.high, max(NODE_MM, NODE_VOXELS * voxel_mm), grid.frame)
         self._to_voxels = Resampling(self.nodes, grid, device)
         self._spacing = fixed.values.new_tensor(grid.spacing).view(3, 1, 1, 1)
-        self._fixed, moved = (
-            side.resampled_to(grid, 0.4 * np.sqrt(np.maximum(grid.spacing**2 - side.grid.spacing**2, 0))).values
-            for side in (fixed, moving)
-        )
+        self._fixed, moved = (side.reduced_to(grid).values for side in (fixed, moving))
         self._knots = coefficients(moved)
 
         # Windows that lie closer than their own width would repeat each other.
