@@ -20,6 +20,7 @@ from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.dose.accumulation import Accumulation
 from dicomnode.dose.course import follow_course
 from dicomnode.dose.dvh import Region
+from dicomnode.dose.metrics import Metric
 from dicomnode.dose.schedule import count_fractions
 from dicomnode.dose.variation import Variation
 from dicomnode.pipelines.settings import Settings
@@ -63,7 +64,9 @@ def dose_rows(known: Known, posteriors: Sequence[Posterior], model: Discrepancy)
     course = follow_course(accumulation, variation, regions, [3.0] * len(regions), generator)
     for outcome in course.outcomes:
         dvh, ours = outcome.region.dvh(true), outcome.bands["counted"].metric
-        values = [[dvh.metric(m), *map(ours(m).get, ("planned", "likely", "low", "high"))] for m in METRICS]
+        values = [
+            [dvh.metric(Metric.parse(m)), *map(ours(m).get, ("planned", "likely", "low", "high"))] for m in METRICS
+        ]
         yield np.r_[outcome.region.mean_of(course.shares["imaged"]), np.ravel(values)]
 
 

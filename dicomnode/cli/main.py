@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dicomnode import __version__
-from dicomnode.cli import compute, examine, learn, operate
+from dicomnode.cli import compute, dvh, examine, learn, operate
 from dicomnode.cli.terminal import printable
 from dicomnode.dicom.header import silence_pydicom
 from dicomnode.errors import Refusal
@@ -19,7 +19,7 @@ for command in (
     compute.synthesize,
     compute.accumulate,
     compute.register,
-    examine.dvh,
+    dvh.dvh,
     examine.inspect,
     learn.train,
     learn.evaluate,

@@ -24,6 +24,7 @@ KINDS: dict[str, str] = PRIVATE_CLASSES | {
     uid.CTImageStorage: "CT",
     uid.RTStructureSetStorage: "RTSTRUCT",
     uid.SpatialRegistrationStorage: "REG",
+    uid.DeformableSpatialRegistrationStorage: "REG",
     uid.RTPlanStorage: "RTPLAN",
     uid.RTIonPlanStorage: "RTPLAN",
     uid.RTDoseStorage: "RTDOSE",
@@ -250,6 +251,7 @@ def _plan(dataset: Dataset) -> dict[str, Any]:
     radiation = {text(beam, "RadiationType") for beam in treating} - {""}
     detail = {
         "fractions": [int(text(group, "NumberOfFractionsPlanned") or 0) for group in groups],
+        "groups": [int(text(group, "FractionGroupNumber") or 0) for group in groups],
         "beams": sorted(int(beam.BeamNumber) for beam in treating),
         "radiation": sorted(radiation | ({"BRACHY"} if "ApplicationSetupSequence" in dataset else set())),
     }
@@ -268,6 +270,7 @@ def _dose(dataset: Dataset) -> dict[str, Any]:
         "summation": text(dataset, "DoseSummationType"),
         "units": text(dataset, "DoseUnits"),
         "type": text(dataset, "DoseType"),
+        "groups": [int(text(group, "ReferencedFractionGroupNumber") or 0) for group in items(dataset, *path[:2])],
         "beams": [int(beam.ReferencedBeamNumber) for beam in items(dataset, *path)],
         "grid": "PixelData" in dataset,
     }
@@ -294,12 +297,21 @@ def _registration(dataset: Dataset) -> dict[str, Any]:
                 "of_ct": any(image.get("ReferencedSOPClassUID") == uid.CTImageStorage for image in images),
             }
         )
-    if not entries and "DeformableRegistrationSequence" not in dataset:
+    # The attributes decide and not the class: some systems file a deformable registration under the rigid one.
+    deformed = [
+        {
+            "frame": text(entry, "SourceFrameOfReferenceUID"),
+            "images": referenced(entry, "ReferencedImageSequence"),
+            "grid": bool(entry.get("DeformableRegistrationGridSequence")),
+        }
+        for entry in items(dataset, "DeformableRegistrationSequence")
+    ]
+    if not entries and not deformed:
         return {"damage": "it is truncated or lacks RegistrationSequence"}
     return {
         "label": text(dataset, "ContentLabel"),
         "when": _when(dataset, "Content"),
-        "detail": {"items": entries},
+        "detail": {"items": entries, "deformed": deformed},
     }
 
 

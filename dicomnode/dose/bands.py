@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dicomnode.dose.dvh import BINS, METRICS, Dvh, Region
+from dicomnode.dose.metrics import STANDARD
 from dicomnode.geometry.volume import Volume
 
 PERCENTILES = (2.5, 97.5)
@@ -68,7 +69,7 @@ class Probe:
         return Band(whole, {"planned": _row(planned), "likely": centre, **bounds})
 
     def _rows(self, doses: Tensor, whole: Dvh) -> np.ndarray:
-        hottest = [whole.share_of(name) for name in METRICS if name != "Dmean"]
+        hottest = [whole.share_of(metric) for metric in STANDARD if metric.kind != "Dmean"]
         ordered, order = doses.sort(dim=1, descending=True)
         shares = self.shares[order]
         reached, wanted = shares.cumsum(1) - shares / 2, doses.new_tensor(np.r_[CURVE / 100, hottest])
@@ -80,4 +81,4 @@ class Probe:
 
 
 def _row(dvh: Dvh) -> np.ndarray:
-    return np.array([*dvh.dose_at(CURVE / 100), *map(dvh.metric, METRICS)], float)
+    return np.array([*dvh.dose_at(CURVE / 100), *map(dvh.metric, STANDARD)], float)

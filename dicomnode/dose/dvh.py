@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dicomnode.dose.metrics import STANDARD, Metric
 from dicomnode.geometry.grid import Grid, require_frame
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
-METRICS = ("Dmean", "Dmin", "Dmax", "D99%", "D98%", "D95%", "D50%", "D5%", "D2%", "D1%", "D0.03cc")
+METRICS = tuple(metric.name for metric in STANDARD)
 BINS = 2000
 COARSEST_MM = 2.0
 
@@ -38,21 +38,23 @@ class Dvh:
     def scaled(self, factor: float) -> Dvh:
         return Dvh(self.dose_gy * factor, self.volume_cc, self.mean_gy * factor)
 
-    def share_of(self, name: str) -> float:
-        """The share of the volume that a metric such as D95% or D0.03cc asks for."""
-        if name in ("Dmin", "Dmax"):
-            return float(name == "Dmin")
-        parsed = re.fullmatch(r"D(\d+(?:\.\d+)?)(%|cc)", name)
-        if parsed is None:
-            raise ValueError(f"{name!r} is not a dose metric like Dmean, D95% or D0.03cc")
-        return float(parsed[1]) / (100 if parsed[2] == "%" else float(self.volume_cc[0]))
+    def share_of(self, metric: Metric) -> float:
+        """The hottest share of the volume that a dose metric other than the mean asks for."""
+        if metric.kind in ("Dmin", "Dmax"):
+            return float(metric.kind == "Dmin")
+        share = metric.at / (100 if metric.of == "%" else float(self.volume_cc[0]))
+        return 1 - share if metric.kind == "DC" else share
 
-    def metric(self, name: str) -> float | None:
-        """None if the ROI is smaller than it asks for."""
-        if name == "Dmean":
-            return float(self.mean_gy)
-        share = self.share_of(name)
-        return None if share > 1 + 1e-9 else float(self.dose_at(np.array(share)))
+    def metric(self, metric: Metric, prescription_gy: float | None = None) -> float | None:
+        """In the metric's unit. None if the ROI is smaller than it asks for."""
+        gray, whole = metric.gray_per_unit(prescription_gy), float(self.volume_cc[0])
+        if metric.is_volume:
+            hot = float(self.volume_at(np.array(metric.at * gray)))
+            return (whole - hot if metric.kind == "CV" else hot) * (100 / whole if metric.unit == "%" else 1)
+        if metric.kind == "Dmean":
+            return float(self.mean_gy) / gray
+        share = self.share_of(metric)
+        return float(self.dose_at(np.array(share))) / gray if -1e-9 <= share <= 1 + 1e-9 else None
 
 
 @dataclass(frozen=True, eq=False)

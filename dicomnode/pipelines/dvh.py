@@ -6,7 +6,8 @@ from dicomnode.dicom.collection import Collection, Waivers, listing
 from dicomnode.dicom.planning import doses_by_plan, plan_dose, structure_set_of
 from dicomnode.dicom.rtdose import read_dose
 from dicomnode.dicom.rtstruct import read_structures
-from dicomnode.dose.dvh import METRICS, Region
+from dicomnode.dose.dvh import Region
+from dicomnode.dose.metrics import STANDARD
 from dicomnode.errors import Refusal
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.result import rounded
@@ -44,7 +45,7 @@ def dvh_metrics(collection: Collection, settings: Settings, progress: Progress =
         found[structure.name] = {
             "volume_cc": rounded(region.volume_cc),
             "coverage": rounded(region.coverage),
-            "metrics": {metric: rounded(dvh.metric(metric) if dvh else None) for metric in METRICS},
+            "metrics": {metric.name: rounded(dvh.metric(metric) if dvh else None) for metric in STANDARD},
         }
     if any(entry["coverage"] < 0.999 for entry in found.values()):
         notes.append("Where coverage is below 1, the metrics are of the part inside the dose grid alone.")
