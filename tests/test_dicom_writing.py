@@ -9,7 +9,8 @@ from dicomnode.dicom.rtdose import add_dvhs, read_dose, write_dose
 from dicomnode.dicom.rtstruct import write_structures
 from dicomnode.dicom.writing import decimals
 from dicomnode.dose.dvh import Dvh
-from dicomnode.geometry.structure import Plane, Structure
+from dicomnode.geometry.solids import Plane
+from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from tests import builders
 from tests.builders import circle, collect

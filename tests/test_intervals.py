@@ -10,7 +10,8 @@ from dicomnode.dose.dvh import Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.structure import Plane, Structure
+from dicomnode.geometry.solids import Plane
+from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.mesh import Mesh

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.polygons import coverage
-from dicomnode.geometry.structure import Plane, Structure
+from dicomnode.geometry.solids import Plane
+from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from tests.builders import circle, square

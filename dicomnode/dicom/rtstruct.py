@@ -9,7 +9,8 @@ from pydicom import Dataset, uid
 from dicomnode.dicom.header import Header, items, numbers, parse, text
 from dicomnode.dicom.writing import LONGEST_VALUE, fit_character_set, item, new_object, reference, set_encoded
 from dicomnode.errors import Refusal
-from dicomnode.geometry.structure import Plane, Structure
+from dicomnode.geometry.solids import Plane
+from dicomnode.geometry.structure import Structure
 
 STUDY_SOP_CLASS = "1.2.840.10008.3.1.2.3.1"
 SAME_PLANE_MM = 0.05

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from dicomnode.dose.metrics import STANDARD, Metric
-from dicomnode.geometry.grid import Grid, require_frame
+from dicomnode.dose.quadrature import weighted_points
+from dicomnode.geometry.grid import require_frame
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
 METRICS = tuple(metric.name for metric in STANDARD)
-BINS = 2000
-COARSEST_MM = 2.0
+BINS = 2000  # at least, between the least dose and the greatest
+ROUND_WIDTHS = np.outer(10.0 ** np.arange(-5, 40), [1, 2, 5]).ravel()
+AT_LEAST = 1 - 2e-6  # a dose that is this near to a level has reached it: grids are in single precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Dvh:
     mean_gy: float
 
     def volume_at(self, dose_gy: np.ndarray) -> np.ndarray:
-        return np.interp(dose_gy, self.dose_gy, self.volume_cc, right=0.0)
+        return np.interp(dose_gy * AT_LEAST, self.dose_gy, self.volume_cc, right=0.0)
 
     def dose_at(self, share: np.ndarray) -> np.ndarray:
         """The least dose in the hottest share of the volume."""
@@ -67,45 +69,29 @@ class Region:
     volume_cc: float  # of the whole structure
 
     @classmethod
-    def of(cls, structure: Structure, dose: Volume, points: int = 400_000) -> Region:
-        """Samples the structure's box with about that many points, and never coarser than 2 mm."""
+    def of(cls, structure: Structure, dose: Volume) -> Region:
         require_frame(dose.grid.frame, structure.frame)
-        solid = structure.solid.to(dose.device)
-        low, high = solid.grid.low, solid.grid.high
-        step = float(np.clip(np.cbrt(np.prod(high - low) / points), 0.1, COARSEST_MM))
-        flat = Grid.covering(low, high, step, structure.frame)
-        layers = [np.linspace(a, b, int(np.ceil((b - a) / step)) + 1) for a, _, b in structure.runs()]
-        z, first = np.unique(np.concatenate([(e[1:] + e[:-1]) / 2 for e in layers]), return_index=True)
-        thickness = solid.values.new_tensor(np.concatenate([np.diff(e) for e in layers])[first])
-        grid = Grid(flat.x, flat.y, z, structure.frame)
-
-        # A point on the surface stands for the part of its cell that is inside.
-        inside = (0.5 + solid.resampled_to(grid).values / min(step, solid.grid.spacing[0])).clamp_(0, 1)
-        layer, row, column = inside.nonzero(as_tuple=True)
-        weights = inside[layer, row, column] * thickness[layer] * step**2 / 1000
-        x, y, heights = (inside.new_tensor(axis) for axis in grid.axes)
-        centres = torch.stack([x[column], y[row], heights[layer]])
-
-        # Likewise a point at the edge of the dose grid stands for the part of its cell that is in the grid.
-        near, far = (inside.new_tensor(face)[:, None] for face in dose.grid.bounds)
-        depth = (centres - near).minimum(far - centres)
-        known = weights * (0.5 + depth / step).clamp_(0, 1).prod(0)
-        return cls(structure, centres[:, known > 0].T, known[known > 0].double(), float(weights.double().sum()))
+        points, shares = weighted_points(structure, dose)
+        known = dose.grid.contains(points)
+        return cls(structure, points[known], shares[known] * structure.volume_cc, structure.volume_cc)
 
     @property
     def coverage(self) -> float:
         """The share of the structure that lies inside the dose grid."""
-        return float(self.weights_cc.sum()) / self.volume_cc if self.volume_cc else 0.0
+        return min(float(self.weights_cc.sum()) / self.volume_cc, 1.0) if self.volume_cc else 0.0
 
     def mean_of(self, volume: Volume) -> float:
         return float(volume.sample(self.points).double() @ self.weights_cc / self.weights_cc.sum())
 
     def dvh(self, dose: Volume) -> Dvh:
         """Of a region with some coverage. The dose of one without is unknown, not zero."""
-        gray = dose.sample(self.points)
+        gray = dose.sample(self.points).double()
         least, greatest = float(gray.min()), float(gray.max())
-        bins = ((gray - least) * (BINS / max(greatest - least, 1e-6))).long().clamp_(max=BINS - 1)
-        histogram = torch.bincount(bins, self.weights_cc, BINS).cpu().numpy()
+        # Bins begin at round doses, so that V20Gy is a plain count even where the dose is flat at 20 Gy.
+        width = ROUND_WIDTHS[max(np.searchsorted(ROUND_WIDTHS, (greatest - least) / BINS, "right") - 1, 0)]
+        bins = (gray / (width * AT_LEAST)).floor_().long()
+        first = int(bins.min())
+        histogram = torch.bincount(bins - first, self.weights_cc).cpu().numpy()
+        edges = (first + np.arange(1, len(histogram))) * width * AT_LEAST
         cumulative = np.r_[histogram[::-1].cumsum()[::-1], 0.0]
-        mean = float(gray.double() @ self.weights_cc) / cumulative[0]
-        return Dvh(np.linspace(least, greatest, BINS + 1), cumulative, mean)
+        return Dvh(np.r_[least, edges, greatest], cumulative, float(gray @ self.weights_cc) / cumulative[0])

@@ -6,15 +6,15 @@ import numpy as np
 from scipy import ndimage
 from skimage import measure
 
+from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import cell_edges
 
 SCANLINES = 4  # for each row of pixels; along a scanline the coverage is exact
+MOST_CROSSINGS = 2_000_000  # in one plane: 250 for each scanline of the largest ROI
 
 
-def coverage(polygons: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The share of each pixel that lies inside, shaped (y, x), by the even-odd rule."""
-    rows = cell_edges(y)
-    lines = (rows[:-1, None] + np.diff(rows)[:, None] * (np.arange(SCANLINES) + 0.5) / SCANLINES).ravel()
+def _crossings(polygons: Sequence[np.ndarray], lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The scanline and the x of each crossing, in order: they enter and leave in turn."""
     start = np.concatenate(polygons)
     end = np.concatenate([np.roll(polygon, -1, axis=0) for polygon in polygons])
 
@@ -22,17 +22,34 @@ def coverage(polygons: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray) -> np
     # scanline is crossed an even number of times.
     first, last = np.sort(np.searchsorted(lines, [start[:, 1], end[:, 1]]), axis=0)
     counts = last - first
+    if counts.sum() > MOST_CROSSINGS:
+        raise Refusal("An ROI's contours zigzag across it far more often than any outline does. Leave that ROI out.")
     edge = np.repeat(np.arange(len(start)), counts)
     line = first[edge] + np.arange(len(edge)) - np.repeat(np.cumsum(counts) - counts, counts)
     a, b = start[edge], end[edge]
     crossing = a[:, 0] + (lines[line] - a[:, 1]) / (b[:, 1] - a[:, 1]) * (b[:, 0] - a[:, 0])
-
     order = np.lexsort((crossing, line))
-    column = np.interp(crossing[order], cell_edges(x), np.arange(len(x) + 1))
-    entering = np.resize([1.0, -1.0], len(order)) / SCANLINES
+    return line[order], crossing[order]
+
+
+def area(polygons: Sequence[np.ndarray]) -> float:
+    """By the even-odd rule. Between the heights of two vertices the width is linear, unless edges cross."""
+    heights = np.unique(np.concatenate(polygons)[:, 1])
+    heights = np.r_[heights[: -1 : 1 + len(heights) // 1000], heights[-1]]
+    line, x = _crossings(polygons, (heights[1:] + heights[:-1]) / 2)
+    return float((x[1::2] - x[::2]) @ np.diff(heights)[line[::2]])
+
+
+def coverage(polygons: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The share of each pixel that lies inside, shaped (y, x), by the even-odd rule."""
+    rows = cell_edges(y)
+    lines = (rows[:-1, None] + np.diff(rows)[:, None] * (np.arange(SCANLINES) + 0.5) / SCANLINES).ravel()
+    line, crossing = _crossings(polygons, lines)
+    column = np.interp(crossing, cell_edges(x), np.arange(len(x) + 1))
+    entering = np.resize([1.0, -1.0], len(line)) / SCANLINES
     whole, part = np.divmod(column, 1)
     width = len(x) + 2
-    cell = line[order] // SCANLINES * width + whole.astype(int)
+    cell = line // SCANLINES * width + whole.astype(int)
     steps = np.bincount(np.r_[cell, cell + 1], np.r_[entering * (1 - part), entering * part], len(y) * width)
     return steps.reshape(len(y), width).cumsum(1)[:, :-2].clip(0, 1)
 

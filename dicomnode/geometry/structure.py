@@ -10,17 +10,11 @@ import torch
 
 from dicomnode.geometry import polygons
 from dicomnode.geometry.grid import Grid, cell_edges, require_frame
+from dicomnode.geometry.solids import Plane, Run, Solid, solid_of
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 
 NOT_ANATOMY = frozenset({"SUPPORT", "FIXATION", "BOLUS", "ISOCENTER"})
-CAP_MM = 0.002  # over this distance a flat end goes from inside to outside
-
-
-@dataclass(frozen=True, eq=False)
-class Plane:
-    z: float
-    polygons: tuple[np.ndarray, ...]  # each (n, 2), the first point not repeated
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +42,8 @@ class Structure:
             [np.c_[outline, np.full(len(outline), p.z)] for p in self.planes for outline in p.polygons]
         )
 
-    def runs(self) -> list[tuple[float, list[Plane], float]]:
-        """Each stretch of consecutive contoured slices, between its two ends half a slice further out."""
+    def runs(self) -> list[Run]:
+        """A slice without a contour is a gap."""
         steps = np.diff(self.slices)
 
         def step_at(z: float) -> float:
@@ -61,33 +55,28 @@ class Structure:
                 runs[-1].append(plane)
             else:
                 runs.append([plane])
-        return [(run[0].z - step_at(run[0].z - 0.1) / 2, run, run[-1].z + step_at(run[-1].z + 0.1) / 2) for run in runs]
+
+        def end(planes: list[Plane], outward: int) -> float:
+            # An ROI may be drawn more finely than the CT's slices.
+            own = abs(planes[1].z - planes[0].z) if len(planes) > 1 else np.inf
+            step = step_at(planes[0].z + 0.1 * outward)
+            finer = own < 0.8 * step_at(planes[0].z - 0.1 * outward)
+            return planes[0].z + outward * (own if finer else step) / 2
+
+        return [Run(end(run, -1), run, end(run[::-1], 1)) for run in runs]
 
     @cached_property
-    def solid(self) -> Volume:
-        """Depth below the surface in mm, within the axial plane: positive inside, negative outside.
+    def _solid(self) -> Solid:
+        return solid_of(self.runs(), float(np.median(np.diff(self.slices))), self.frame)
 
-        Between contours the shape is interpolated. Each run ends flat, and gaps stay gaps.
-        """
-        corners = self.vertices()
-        low, high = corners.min(0), corners.max(0)
-        pixel = float(np.clip(np.sqrt(np.prod((high - low)[:2])) / 110, 0.1, 1.0))
-        reach = max(2 * float(np.median(np.diff(self.slices))), 2 * pixel)
-        flat = Grid.covering(low - 3 * pixel, high + 3 * pixel, pixel, self.frame)
-        outside = np.full(flat.shape[1:], -reach, np.float32)
-        layers: list[tuple[float, np.ndarray]] = []
-        for bottom, run, top in self.runs():
-            depths = [_plane_depth(plane, flat, reach) for plane in run]
-            layers += [(bottom - CAP_MM, outside), (bottom + CAP_MM, depths[0])]
-            for k, plane in enumerate(run):
-                if k:
-                    layers.append(((plane.z + run[k - 1].z) / 2, _halfway(depths[k - 1], depths[k])))
-                layers.append((plane.z, depths[k]))
-            layers += [(top - CAP_MM, depths[-1]), (top + CAP_MM, outside)]
-        z = np.array([height for height, _ in layers])
-        keep = np.r_[True, z[1:] > np.maximum.accumulate(z)[:-1] + CAP_MM / 2]  # two caps can meet
-        values = np.stack([layer for (_, layer), kept in zip(layers, keep, strict=True) if kept])
-        return Volume.from_numpy(values, Grid(flat.x, flat.y, z[keep], self.frame))
+    @property
+    def solid(self) -> Volume:
+        """Depth below the surface in mm, within the axial plane: positive inside, negative outside."""
+        return self._solid.depth
+
+    @property
+    def volume_cc(self) -> float:
+        return self._solid.volume_cc
 
     def interior(self) -> torch.Tensor:
         """(n, 3) points spread evenly through the solid, or its vertices if it is too thin to hold any."""
@@ -160,25 +149,3 @@ class Structure:
         if view:
             depth = depth.minimum((view.resampled_to(grid).values - 0.5) * 100)
         return moved.outlining(Volume(depth, grid), 0.0, image.z)
-
-
-def _plane_depth(plane: Plane, flat: Grid, reach: float) -> np.ndarray:
-    corners = np.concatenate(plane.polygons)
-    columns, rows = (
-        slice(*np.searchsorted(axis, [ends.min() - reach, ends.max() + reach]))
-        for axis, ends in zip((flat.x, flat.y), corners.T, strict=True)
-    )
-    depth = np.full(flat.shape[1:], -reach, np.float32)
-    covered = polygons.coverage(plane.polygons, flat.x[columns], flat.y[rows])
-    depth[rows, columns] = (polygons.depth(covered) * (flat.x[1] - flat.x[0])).clip(-reach, reach)
-    return depth
-
-
-def _halfway(below: np.ndarray, above: np.ndarray) -> np.ndarray:
-    """The shape midway between two contours, with the area of a frustum's middle.
-
-    Plain averaging of depths would waste away a thin structure that runs obliquely.
-    """
-    depth = (below + above) / 2
-    count = round(((np.sqrt((below > 0).sum()) + np.sqrt((above > 0).sum())) / 2) ** 2)
-    return depth - np.partition(depth.ravel(), -count)[-count] if count else depth

@@ -1,0 +1,81 @@
+"""The points at which an ROI's dose is read.
+
+Each cell of a lattice gives one point, anywhere in it. The cells' centres would read the same few doses
+wherever a gradient runs along an axis, and the DVH would be a staircase.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.volume import Volume
+
+POINTS, COARSEST_MM = 120_000, 2.0
+MOST_BLOCKS, MOST_CELLS = 200_000, 12_000_000
+TAIL_CELLS, TAIL_MM = 1000, 0.5  # the hottest and the coldest cells are divided: D0.03cc then has 240 points
+EXTREMES = 1000
+AT_ONCE = 500_000
+
+
+def weighted_points(structure: Structure, dose: Volume) -> tuple[Tensor, Tensor]:
+    """(n, 3) points and their shares of the volume, the same on every run."""
+    solid, generator = structure.solid.to(dose.device), torch.Generator().manual_seed(0)
+    cells, step = _cells(solid, structure.volume_cc)
+    levels = [(cells, step)]
+    if step > TAIL_MM:
+        near = torch.cat([(solid.sample(c, -step) > -step) & dose.grid.contains(c) for c in cells.split(AT_ONCE)])
+        in_tail, parts = torch.zeros_like(near), int(min(np.ceil(step / TAIL_MM), 4))
+        in_tail[near.nonzero()[_tails(cells[near], dose, TAIL_CELLS), 0]] = True
+        levels = [(cells[~in_tail], step), (_divided(cells[in_tail], step, parts), step / parts)]
+
+    found, weights = [], []
+    for centres, size in levels:
+        for part in centres.split(AT_ONCE):
+            points = part + (torch.rand(part.shape, generator=generator).to(part.device) - 0.5) * size
+            found.append(points[solid.sample(points, -1.0) > 0])
+            weights.append(points.new_full([len(found[-1])], size**3, dtype=torch.float64))
+    vertices = solid.values.new_tensor(structure.vertices())
+    if not any(map(len, found)):  # thinner than its pixels everywhere
+        return vertices, vertices.new_full([len(vertices)], 1 / len(vertices), dtype=torch.float64)
+    found.append(_extremes(solid, vertices, dose))
+    shares = torch.cat([*weights, weights[0].new_zeros(len(found[-1]))])
+    return torch.cat(found), shares / shares.sum()
+
+
+def _cells(solid: Volume, volume_cc: float) -> tuple[Tensor, float]:
+    """The centres and the edge of cubes that cover the solid, and little of the empty space in its box."""
+    low, high = solid.grid.low, solid.grid.high
+    step = float(np.clip(np.cbrt(1000 * volume_cc / POINTS), 0.02, COARSEST_MM))
+    least_block = max(np.cbrt(np.prod(high - low) / MOST_BLOCKS), (high - low).max() / 1000)
+    parts = int(np.ceil(least_block / step))
+    block = parts * step
+    blocks = Grid.covering(low, high, block, solid.grid.frame)
+    # A Gaussian is cut at four deviations, which here is just past a block's faces.
+    touched = Volume((solid.values > 0).float(), solid.grid).resampled_to(blocks, block / 7).values > 0
+    centres = blocks.points(solid.device)[touched]
+    parts = int(np.clip(np.cbrt(MOST_CELLS / max(len(centres), 1)), 1, parts))
+    return _divided(centres, block, parts), block / parts
+
+
+def _divided(centres: Tensor, size: float, parts: int) -> Tensor:
+    along = (torch.arange(parts, device=centres.device) - (parts - 1) / 2) * size / parts
+    return (centres[:, None] + torch.cartesian_prod(along, along, along)).reshape(-1, 3)
+
+
+def _extremes(solid: Volume, vertices: Tensor, dose: Volume) -> Tensor:
+    """For Dmin and Dmax, with no weight: an interpolated dose peaks at its own nodes or on the ROI's surface."""
+    points = vertices[dose.grid.contains(vertices)]
+    if window := dose.grid.window(solid.grid.low, solid.grid.high):
+        nodes = dose.grid[window]
+        z, y, x = (solid.resampled_to(nodes).values > 0).nonzero(as_tuple=True)
+        inside = [points.new_tensor(axis)[index] for axis, index in zip(nodes.axes, (x, y, z), strict=True)]
+        points = torch.cat([points, torch.stack(inside, dim=1)])
+    return points[_tails(points, dose, EXTREMES)]
+
+
+def _tails(points: Tensor, dose: Volume, count: int) -> Tensor:
+    """The indices of the hottest and the coldest."""
+    gray, count = torch.cat([dose.sample(part) for part in points.split(AT_ONCE)]), min(count, len(points))
+    return torch.cat([gray.topk(count).indices, gray.topk(count, largest=False).indices])
