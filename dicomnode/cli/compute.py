@@ -94,6 +94,8 @@ def accumulate(
     extra: Annotated[
         list[str] | None, Option(metavar="bounds|eqd2|bed", help="Also write this as an RTDOSE. Repeatable.")
     ] = None,
+    metric: options.Metrics = None,
+    prescription_gy: options.PrescriptionGy = None,
     samples: options.Samples = 128,
     sampler: options.WithSampler = "hmc",
     similarity: options.WithSimilarity = "robust",
@@ -116,6 +118,8 @@ def accumulate(
         spread_evenly=spread_evenly,
         alpha_beta=dict(map(_alpha_beta, alpha_beta or ())),
         extras=sorted({name.lower() for name in extra or ()}),
+        metrics=metric or (),
+        prescription_gy=prescription_gy,
         samples=samples,
         sampler=sampler,
         similarity=similarity,

@@ -35,6 +35,13 @@ State = Annotated[
 ]
 Fractions = Annotated[int | None, Option(help="Fractions planned, where no RTPLAN says.")]
 Delivered = Annotated[int | None, Option(help="Fractions delivered so far, where no records say.")]
+Metrics = Annotated[
+    list[str] | None,
+    Option("--metric", metavar="NAME", help="One more metric, such as D90%, D2cc, V20Gy or V95%[cc]. Repeatable."),
+]
+PrescriptionGy = Annotated[
+    float | None, Option(help="What a dose in percent is of. Default: the plan's, if it states one.")
+]
 Samples = Annotated[int, Option(help="Posterior samples of each registration.")]
 WithSampler = Annotated[
     Sampler, Option(help="laplace is quick and unchecked. random-walk is the paper's, and needs a coarse --mesh-mm.")

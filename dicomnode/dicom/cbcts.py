@@ -4,11 +4,12 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
+from dicomnode.dicom.chains import Chain
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of, is_online, listed_by, listing
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.planning import PlanDose, doses_by_plan
+from dicomnode.dicom.planning import doses_by_plan
+from dicomnode.dicom.matches import couch_match
+from dicomnode.dicom.summation import PlanDose
 from dicomnode.dicom.recalculated import Recalculated, check_none_is_stranded, doses_by_scan, recalculated_on
 from dicomnode.dicom.series import Series, day_of
 from dicomnode.errors import Refusal
@@ -20,14 +21,19 @@ LONGEST_BREAK_DAYS = 90
 class DailyImage:
     series: Series
     day: datetime.date
-    match: Header | None  # the REG
+    chain: Chain  # of the REGs from its frame to the planning frame
     positioned: bool  # by a REG, or by being in the planning frame
     dose: Recalculated | None = None
 
     @property
+    def match(self) -> Header | None:
+        """The REG of this scan."""
+        return self.chain[0].header if self.chain else None
+
+    @property
     def inputs(self) -> list[Header]:
         """Those of its registration, which a dose does not change."""
-        return [*self.series.images, *([self.match] if self.match else [])]
+        return [*self.series.images, *(link.header for link in self.chain)]
 
 
 def daily_images(
@@ -41,7 +47,7 @@ def daily_images(
             fact = f"{image.series.name} (series {image.series.uid}) {why}, so it seems to be another course's."
             notes += waivers.require(f"course:{image.series.uid}", fact, "Leave it out, or count it all the same")
         notes += collection.check_whole(image.series, *_listing(collection, image), waivers)
-    return images, notes + _check_none_is_missing(collection, ct.frame, images[0].day, waivers)
+    return images, notes + _check_none_is_missing(collection, ct.frame, images, waivers)
 
 
 def with_doses(
@@ -71,34 +77,13 @@ def with_doses(
     return list(counted.values()), notes
 
 
-def couch_match(collection: Collection, series: Series, frame: str) -> tuple[Header | None, list[str]]:
-    """The REG of the position in which the patient was treated, and a note if there was a choice."""
-    for header in collection.of_kind("REG") if series.frame == frame else ():
-        shifts = [entry["matrix"] for entry in header.detail["items"] if frames_of(header) == {frame}]
-        if series.uids.intersection(listed_by(header, frame)) and not np.allclose(shifts, shifts[:1], atol=1e-3):
-            raise Refusal(
-                f"{series.name} is in the planning frame of reference, yet {header.name} ({header.uid}) moves it. "
-                "If it is already in its treated position, leave the REG out. If not, export it in its own frame."
-            )
-    found = collection.registrations(series.frame, frame)
-    # The scans of one session can share a frame: a REG that lists this one's images comes first.
-    listing_it = [h for h in found if series.uids.intersection(listed_by(h, series.frame))]
-    found = listing_it or [h for h in found if not listed_by(h, series.frame)]
-    if len(found) < 2:
-        return (found[0] if found else None), []
-    online = [header for header in found if is_online(header)]
-    chosen = online[-1] if online else found[0]
-    why = "the last online match" if online else "the earliest, since a later one is an offline review"
-    return chosen, [f"{series.name} has {len(found)} REGs. {chosen.name} was taken as the couch match: {why}."]
-
-
 def _one_a_day(collection: Collection, cbcts: Sequence[Series], frame: str, notes: list[str]) -> list[DailyImage]:
     days: dict[datetime.date, DailyImage] = {}
     for series in cbcts:
         if series.day is None:
             raise Refusal(f"{series.name} has no date, so its fraction is unknown. Export it with its date.")
-        match, choice = couch_match(collection, series, frame)
-        image = DailyImage(series, series.day, match, match is not None or series.frame == frame)
+        chain, choice = couch_match(collection, series, frame)
+        image = DailyImage(series, series.day, chain, bool(chain) or series.frame == frame)
         notes += choice
         if series.day in days:
             notes.append(
@@ -120,6 +105,12 @@ def _listing(collection: Collection, image: DailyImage) -> tuple[list[str], Head
 def _of_another_course(collection: Collection, ct: Series, image: DailyImage, next_day: datetime.date) -> str:
     if (next_day - image.day).days > LONGEST_BREAK_DAYS:
         return f"is more than {LONGEST_BREAK_DAYS} days older than the next CBCT"
+    if between := {link.to_frame for link in image.chain[:-1]}:
+        planned = {uid for plan in collection.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
+        if any(header.uid in planned and header.frame in between for header in collection.structure_sets()):
+            return "was matched to the CT of another plan"
+        if image.day < (ct.day or image.day):
+            return "is older than the planning CT"
     # A replanning CT can share the first one's frame. The phases of one 4DCT do too, but also its day.
     listed = listed_by(image.match, ct.frame) if image.match and is_online(image.match) else []
     if not ct.uids.intersection(listed) and any(
@@ -133,16 +124,19 @@ def _of_another_course(collection: Collection, ct: Series, image: DailyImage, ne
     return "is older than the planning CT" if image.day < (ct.day or image.day) else ""
 
 
-def _check_none_is_missing(collection: Collection, frame: str, start: datetime.date, waivers: Waivers) -> list[str]:
-    notes, planning_frames = [], _planning_frames(collection)
+def _check_none_is_missing(
+    collection: Collection, frame: str, images: Sequence[DailyImage], waivers: Waivers
+) -> list[str]:
+    notes, planning_frames, start = [], _planning_frames(collection), images[0].day
+    matched_to = {frame, *(link.to_frame for image in images for link in image.chain)}
     for registration in collection.of_kind("REG"):
         day, online, waiver = day_of(registration.when), is_online(registration), f"incomplete:{registration.uid}"
         # One from before the course is a fusion with a diagnostic CT.
-        if frame not in frames_of(registration) or ((day or start) < start and not online):
+        if not matched_to & frames_of(registration) or ((day or start) < start and not online):
             continue
         if frames_of(registration) <= planning_frames and not online:  # a fusion with a replanning CT
             continue
-        for entry in (entry for entry in registration.detail["items"] if entry["frame"] != frame):
+        for entry in (entry for entry in registration.detail["items"] if entry["frame"] not in matched_to):
             if entry["of_ct"] and not any(uid in collection.by_uid for uid in entry["images"]):
                 fact = f"The CBCT that {registration.name} of {day} lists is missing, or has another patient ID."
                 notes += waivers.require(waiver, fact, "Send it, or go on without it")

@@ -100,11 +100,6 @@ class Collection:
         self.series_of(found[-1])  # refuses a set that is drawn on other series too
         return found[-1]
 
-    def registrations(self, first_frame: str, second_frame: str) -> list[Header]:
-        """The rigid REGs that join two different frames, oldest first."""
-        wanted = {first_frame, second_frame}
-        return [h for h in self.of_kind("REG") if len(wanted) == 2 and wanted <= frames_of(h)]
-
     def check_whole(self, series: Series, listed: Sequence[str], lister: Header | None, waivers: Waivers) -> list[str]:
         """Refuses a series with a gap, or without the images that another object lists. Returns notes."""
         check_same_patient(series.images)

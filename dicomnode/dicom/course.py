@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from dicomnode.dicom.cbcts import LONGEST_BREAK_DAYS, DailyImage, daily_images, with_doses
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, listing
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.planning import TOTALS, PlanDose, check_one_fraction_group, plan_dose, structure_set_of
+from dicomnode.dicom.planning import structure_set_of
+from dicomnode.dicom.summation import PlanDose, plan_dose
 from dicomnode.dicom.radiation import radiation_of, why_no_static_cloud
 from dicomnode.dicom.records import OtherPlans, completed_fractions, numbered, treatments, without_other_plans
 from dicomnode.dicom.replans import Claim, Plan, cbcts_of, check_decided, claims_on_cbcts, plans_in
@@ -55,7 +56,7 @@ def link_course(collection: Collection, anchor: str, waivers: Waivers) -> Course
         )
     check_decided([claim for claim in claims if plan in claim.plans])
     dose = plan_dose(collection, plan.doses)
-    check_one_fraction_group(dose)
+    dose.check_one_fraction_group()
     structure_set, notes = structure_set_of(collection, dose, exactly=True)
     ct = collection.series_of(structure_set)
     if ct is None or ct.frame != plan.frame:
@@ -140,7 +141,7 @@ def _on_other_doses(
             "assumes that this plan goes on to its last fraction."
         )
     summation = dose.first.detail["summation"]
-    unused = [h for h in plan.doses if h.detail["summation"] != summation] if summation in TOTALS else []
+    unused = [h for h in plan.doses if h.detail["summation"] != summation]
     if unused and shares_frame:
         notes.append(
             f"{listing(unused)} went unused beside the plan's total dose. If recalculated on a CBCT in the planning "

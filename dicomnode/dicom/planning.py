@@ -3,24 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from dicomnode.dicom.collection import Collection, check_same_patient, frames_of, is_online, listing
-from dicomnode.dicom.header import Header, same_content
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.summation import PlanDose
 from dicomnode.errors import Refusal
-
-TOTALS = ("PLAN", "MULTI_PLAN", "FRACTION", "FRACTION_SESSION")
-
-
-@dataclass(frozen=True)
-class PlanDose:
-    parts: tuple[Header, ...]  # one total, or one dose for each beam
-    plan: Header | None
-
-    @property
-    def first(self) -> Header:
-        return self.parts[0]
 
 
 def doses_by_plan(collection: Collection, ours: bool = False) -> dict[str, list[Header]]:
@@ -31,7 +18,7 @@ def doses_by_plan(collection: Collection, ours: bool = False) -> dict[str, list[
     groups: dict[str, list[Header]] = defaultdict(list)
     grids, recalculated = _grids(collection, ours), recalculated_doses(collection)
     for dose in [dose for dose in grids if dose not in recalculated] or (grids if ours else []):
-        groups[dose.plans[0] if len(dose.plans) == 1 else dose.uid].append(dose)
+        groups[dose.plans[0] if len(set(dose.plans)) == 1 else dose.uid].append(dose)
     return groups
 
 
@@ -62,42 +49,6 @@ def referenced_sets(collection: Collection, dose: Header) -> list[Header]:
     return [found for uid in wanted if (found := collection.by_uid.get(uid)) and found.kind == "RTSTRUCT"]
 
 
-def all_the_same(doses: Sequence[Header]) -> bool:
-    """A planning system may give the same dose a new UID at each export."""
-    return all(same_content(doses[0], other, ("SOPInstanceUID", "SeriesInstanceUID")) for other in doses[1:])
-
-
-def check_one_fraction_group(dose: PlanDose) -> None:
-    if dose.first.detail["summation"] == "MULTI_PLAN" or (dose.plan and len(dose.plan.detail["fractions"]) > 1):
-        raise Refusal("The dose is of several plans or fraction groups, which have no one fraction. Send one plan's.")
-
-
-def plan_dose(collection: Collection, doses: Sequence[Header]) -> PlanDose:
-    """The total among one plan's doses. Beam doses are summed only without one, and each exactly once."""
-    plan = next((header for header in collection.of_kind("RTPLAN") if header.uid in doses[0].plans), None)
-    check_same_patient([*doses, *([plan] if plan else [])])
-    if len({dose.frame for dose in doses}) > 1:
-        raise Refusal(
-            f"One plan has doses in several frames of reference: {listing(doses)}. Send the plan, or only one."
-        )
-    for summation in TOTALS:
-        totals = [dose for dose in doses if dose.detail["summation"] == summation]
-        if not all_the_same(totals):
-            raise Refusal(f"One plan has several total doses: {listing(totals)}. Leave out all but one.")
-        if totals:
-            return PlanDose((totals[0],), plan)
-    beams = [dose for dose in doses if dose.detail["summation"] == "BEAM"]
-    if not beams:
-        raise Refusal(f"{doses[0].name} is a {doses[0].detail['summation']} dose. Export the plan's total dose.")
-    given = sorted(number for dose in beams for number in dose.detail["beams"])
-    if plan is None or given != plan.detail["beams"]:
-        expected = (
-            "the plan is not here to say which it has" if plan is None else f"the plan has {plan.detail['beams']}"
-        )
-        raise Refusal(f"There are doses for beams {given}, and {expected}. Export the plan's total dose.")
-    return PlanDose(tuple(beams), plan)
-
-
 def structure_set_of(collection: Collection, dose: PlanDose, exactly: bool) -> tuple[Header, list[str]]:
     """The set that the plan or the dose references, or else the only one in the dose's frame. With notes.
 
@@ -126,4 +77,9 @@ def _grids(collection: Collection, ours: bool) -> list[Header]:
     # A system that exports our dose again may put its own name on it. Our plans have no beams to compute one from.
     our_plans = {plan.uid for plan in collection.of_kind("RTPLAN") if plan.ours}
     grids = [dose for dose in collection.of_kind("RTDOSE") if dose.detail["grid"]]
-    return [dose for dose in grids if ours or not (dose.ours or our_plans.intersection(dose.plans))]
+    if ours:
+        return grids
+    # The sum of plans that all have their own dose adds nothing, and no CBCT was treated with it.
+    dosed = {dose.plans[0] for dose in grids if len(set(dose.plans)) == 1}
+    grids = [dose for dose in grids if not (len(set(dose.plans)) > 1 and dosed.issuperset(dose.plans))]
+    return [dose for dose in grids if not (dose.ours or our_plans.intersection(dose.plans))]

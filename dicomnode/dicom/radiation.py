@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydicom import uid
 
 from dicomnode.dicom.header import Header, items, parse, text
-from dicomnode.dicom.planning import PlanDose
+from dicomnode.dicom.summation import PlanDose
 from dicomnode.errors import Refusal
 
 ION_CLASSES = {uid.RTIonPlanStorage, uid.RTIonBeamsTreatmentRecordStorage}

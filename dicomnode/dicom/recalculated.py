@@ -7,15 +7,8 @@ from dataclasses import dataclass
 
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of, listing
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.planning import (
-    TOTALS,
-    PlanDose,
-    all_the_same,
-    check_one_fraction_group,
-    plan_dose,
-    recalculated_doses,
-    referenced_sets,
-)
+from dicomnode.dicom.planning import recalculated_doses, referenced_sets
+from dicomnode.dicom.summation import TOTALS, PlanDose, distinct, plan_dose
 from dicomnode.dicom.series import Series
 from dicomnode.errors import Refusal
 
@@ -79,11 +72,11 @@ def recalculated_on(
     for dose in doses:
         _check_placed(collection, dose)
     totals = [dose for dose in doses if dose.detail["summation"] in TOTALS]
-    if len({tuple(dose.plans) for dose in doses}) > 1 or not all_the_same(totals):
+    if len({tuple(dose.plans) for dose in doses}) > 1 or len(distinct(totals)) > 1:
         raise Refusal(f"{series.name} has several recalculated doses: {listing(doses)}. Leave out all but one.")
     try:
         chosen = plan_dose(collection, doses)
-        check_one_fraction_group(chosen)
+        chosen.check_one_fraction_group()
         _check_alike(chosen, planned)
     except Refusal as refusal:
         raise Refusal(f"The dose recalculated on {series.name} cannot be used. {refusal}") from refusal
@@ -99,7 +92,7 @@ def recalculated_on(
             "Send that plan's own dose, or leave this one out, or take the plan for a copy of this course's",
         )
     in_plan = sum(plan.detail["fractions"]) if plan else 0
-    fractions = 1 if chosen.first.detail["summation"] == "FRACTION_SESSION" else in_plan or None
+    fractions = 1 if chosen.per_session else in_plan or None
     return Recalculated(chosen.parts, plan, fractions, stated=own or fractions is not None), notes
 
 

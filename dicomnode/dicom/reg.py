@@ -1,13 +1,21 @@
 """Spatial and Deformable Spatial Registration Storage."""
 
+from collections.abc import Callable, Sequence
+from functools import reduce
+
 import numpy as np
 from pydicom import Dataset, uid
+from torch import Tensor
 
-from dicomnode.dicom.header import Header, parse
+from dicomnode.dicom.chains import Chain, Link, described
+from dicomnode.dicom.header import Header, items, numbers, parse, text
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import add_instance_references, code, decimals, item, new_object, reference
 from dicomnode.errors import Refusal
+from dicomnode.geometry.deformation import Deformation
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
+
+PointMap = Callable[[Tensor], Tensor]  # of (..., 3) points; NaN where it is undefined
 
 
 def read_match(header: Header, from_frame: str, to_frame: str) -> RigidTransform:
@@ -24,6 +32,79 @@ def read_match(header: Header, from_frame: str, to_frame: str) -> RigidTransform
         ):
             raise Refusal(f"The matrix of {header.name} is not rigid, so it is no couch match. Export it again.")
     return RigidTransform(np.linalg.inv(matrices[to_frame]) @ matrices[from_frame], from_frame, to_frame)
+
+
+def read_rigid(chain: Chain) -> RigidTransform:
+    return reduce(RigidTransform.then, (read_match(*link) for link in chain))
+
+
+def only_one(chains: Sequence[Chain], remedy: str) -> Chain:
+    """Refuses unless they are rigid and agree, to a tenth of a millimetre and a hundredth of a degree."""
+    rigid = not any(link.header.detail["deformed"] for chain in chains for link in chain)
+    for other in chains[1:]:
+        apart = np.abs(read_rigid(other).matrix - read_rigid(chains[0]).matrix) if rigid else np.full((4, 4), np.inf)
+        if apart[:3, 3].max() > 0.1 or apart[:3, :3].max() > 2e-4:
+            raise Refusal(
+                f"Two frames of reference are joined in different ways: by {described(chains[0])}, and by "
+                f"{described(other)}. {remedy}"
+            )
+    return chains[0]
+
+
+def read_chain(chain: Chain) -> PointMap:
+    """Rigid or deformable, and each in either direction."""
+    steps = [step for link in chain for step in _steps(link)]
+    return lambda points: reduce(lambda moved, step: step(moved), steps, points)
+
+
+def _steps(link: Link) -> list[PointMap]:
+    if not link.header.detail["deformed"]:
+        return [read_match(*link)]
+    ends = (link.from_frame, True), (link.to_frame, False)
+    return [read_deformation(link.header, frame, backward) for frame, backward in ends if frame != link.header.frame]
+
+
+def read_deformation(header: Header, source_frame: str, backward: bool) -> PointMap:
+    """From the REG's own frame to an item's, which is the opposite of a rigid REG. Or `backward`."""
+    dataset = parse(header.path)
+    entries = items(dataset, "DeformableRegistrationSequence")
+    entries_of_it = [entry for entry in entries if text(entry, "SourceFrameOfReferenceUID") == source_frame]
+    try:
+        (entry,) = [e for e in entries_of_it if e.get("DeformableRegistrationGridSequence")] or entries_of_it
+        found = _deformation(dataset, entry, header.frame, source_frame)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise Refusal(
+            f"{header.name} ({header.uid}) is not one whole deformation, with a grid, its vectors and matrices that "
+            "can be inverted. Export it again."
+        ) from error
+    if not backward:
+        return found
+    return found.backward if isinstance(found, Deformation) else found.inverse()
+
+
+def _deformation(dataset: Dataset, entry: Dataset, registered: str, source: str) -> Deformation | RigidTransform:
+    pre, post = (_matrix(entry, f"{when}DeformationMatrixRegistrationSequence") for when in ("Pre", "Post"))
+    if not entry.get("DeformableRegistrationGridSequence"):
+        return RigidTransform(post @ pre, registered, source)
+    (grid,) = entry.DeformableRegistrationGridSequence
+    row, column = numbers(grid, "ImageOrientationPatient").reshape(2, 3)
+    placed, spacing = np.eye(4), np.array(grid.GridResolution, float).reshape(3)
+    placed[:3] = np.column_stack([row, column, np.cross(row, column), numbers(grid, "ImagePositionPatient")])
+    order = "<" if dataset.original_encoding[1] else ">"
+    vectors = np.frombuffer(grid.VectorGridData, f"{order}f4").reshape(*grid.GridDimensions[::-1], 3)
+    vectors = np.where(np.abs(vectors) < 1e4, vectors, np.nan).astype(np.float32)
+    turned = np.allclose(placed[:3, :3].T @ placed[:3, :3], np.eye(3), atol=2e-3)
+    if not (turned and np.isfinite(placed).all() and vectors.ndim == 4 and np.isfinite(vectors).all(-1).any()):
+        raise ValueError("the grid cannot be placed, or has no vector")
+    return Deformation.of(vectors, spacing, placed, pre, RigidTransform(post, registered, source))
+
+
+def _matrix(entry: Dataset, keyword: str) -> np.ndarray:
+    (step,) = entry.get(keyword) or [matrix_item(np.eye(4))]
+    matrix = numbers(step, "FrameOfReferenceTransformationMatrix").reshape(4, 4)
+    if not (np.isfinite(matrix).all() and np.linalg.det(matrix) > 1e-3 and np.allclose(matrix[3], [0, 0, 0, 1])):
+        raise ValueError("the matrix mirrors or flattens")
+    return matrix
 
 
 def matrix_item(matrix: np.ndarray) -> Dataset:

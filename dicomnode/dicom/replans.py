@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dicomnode.dicom.chains import links_of, shortest_chains
 from dicomnode.dicom.collection import Collection, frames_of, is_online, listed_by
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.planning import doses_by_plan, referenced_sets
@@ -57,6 +58,7 @@ def claims_on_cbcts(collection: Collection, plans: Sequence[Plan]) -> list[Claim
     """One for each CBCT that could be of some plan, oldest first."""
     registrations, doses = collection.of_kind("REG"), doses_by_scan(collection)
     planning_frames = {plan.frame for plan in plans} | {series.frame for series in collection.cts()}
+    dosed, links = {plan.frame for plan in plans}, links_of(registrations)
     claims, untied = [], set()
     for series in collection.cbcts():
         # In a planning frame, a REG that does not list the CBCT is a fusion of the planning CT.
@@ -67,6 +69,8 @@ def claims_on_cbcts(collection: Collection, plans: Sequence[Plan]) -> list[Claim
             matches += [h for h in joining if not listed_by(h, series.frame)]
         ties = {frame for h in (matches if in_planning_frame else joining) for frame in frames_of(h)} - {series.frame}
         ties |= {series.frame} & planning_frames
+        if ties and not in_planning_frame and ties.isdisjoint(dosed):
+            ties |= {chain[-1].to_frame for chain in shortest_chains(links, series.frame, dosed)}
         theirs = [plan for plan in plans if plan.patient_id == series.first.patient_id != ""]
         tied = [plan for plan in plans if plan.frame in ties] if ties else theirs
         if not ties:

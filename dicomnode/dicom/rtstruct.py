@@ -1,10 +1,12 @@
 """RT Structure Set Storage."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from pydicom import Dataset, uid
+from skimage import measure
 
 from dicomnode.dicom.header import Header, items, numbers, parse, text
 from dicomnode.dicom.writing import LONGEST_VALUE, fit_character_set, item, new_object, reference, set_encoded
@@ -19,71 +21,99 @@ SAME_PLANE_MM = 0.05
 def read_structures(header: Header, slices: np.ndarray | None = None) -> list[Structure]:
     """Every ROI, under a unique name. `slices` are the z of the CT's; without them the contours tell."""
     dataset = parse(header.path)
-    drawn = {text(roi, "ReferencedROINumber"): roi for roi in items(dataset, "ROIContourSequence")}
-    kinds = {
-        text(seen, "ReferencedROINumber"): text(seen, "RTROIInterpretedType")
-        for seen in items(dataset, "RTROIObservationsSequence")
-    }
-    rois = list(items(dataset, "StructureSetROISequence"))
+    rois, drawn = list(items(dataset, "StructureSetROISequence")), defaultdict(list)
+    try:
+        given = [_number(roi, "ROINumber") for roi in rois]
+        for entry in items(dataset, "ROIContourSequence"):
+            drawn[_number(entry, "ReferencedROINumber")].append(entry)
+        seen = items(dataset, "RTROIObservationsSequence")
+        kinds = {_number(entry, "ReferencedROINumber"): text(entry, "RTROIInterpretedType") for entry in seen}
+    except ValueError as error:
+        raise Refusal(f"{header.name} has an ROI number that is not a number. Export it again.") from error
+    if None in given or len(set(given)) < len(given):
+        raise Refusal(f"The ROIs of {header.name} do not each have a number of their own. Export it again.")
     structures = []
-    for roi, name in zip(rois, unique_names(text(roi, "ROIName") for roi in rois), strict=True):
-        number = text(roi, "ROINumber")
-        contours = drawn.get(number, Dataset())
+    for roi, number, name in zip(rois, given, unique_names(text(roi, "ROIName") for roi in rois), strict=True):
         try:
-            planes, points = _read_contours(contours)
+            planes, points = _read_contours(drawn[number])
         except ValueError as error:
             raise Refusal(f"ROI '{name}' of {header.name} cannot be read: {error}. Export it again.") from error
-        if (planes or len(points)) and text(roi, "ReferencedFrameOfReferenceUID") != header.frame:
+        if (planes or len(points)) and text(roi, "ReferencedFrameOfReferenceUID") not in ("", header.frame):
             raise Refusal(f"{header.name} has ROIs in several frames of reference. Export one set for each.")
-        structure = Structure(name, header.frame, planes, points=points, kind=kinds.get(number, ""))
-        if len(colour := numbers(contours, "ROIDisplayColor")) == 3:
-            red, green, blue = (int(value) for value in colour.clip(0, 255))
-            structure = replace(structure, colour=(red, green, blue))
-        structures.append(replace(structure, number=int(number)))
+        kind, colour = kinds.get(number, ""), _colour(drawn[number])
+        structures.append(Structure(name, header.frame, planes, np.empty(0), points, kind, colour, number or 0))
     if slices is None:
         slices = _slices_implied(structures)
     return [replace(structure, slices=slices) for structure in structures]
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
-    unique: list[str] = []
+    unique: dict[str, str] = {}
     for name in names:
         candidate, count = name or "ROI", 1
-        while candidate.casefold() in (taken.casefold() for taken in unique):
+        while candidate.casefold() in unique:
             count += 1
             candidate = f"{name[:60] or 'ROI'}_{count}"
-        unique.append(candidate)
-    return unique
+        unique[candidate.casefold()] = candidate
+    return list(unique.values())
 
 
-def _read_contours(roi: Dataset) -> tuple[tuple[Plane, ...], np.ndarray]:
+def _number(entry: Dataset, keyword: str) -> int | None:
+    return int(found[0]) if np.isfinite(found := numbers(entry, keyword)[:1]).any() else None
+
+
+def _colour(entries: Sequence[Dataset]) -> tuple[int, int, int]:
+    try:
+        red, green, blue = (int(value) for value in numbers(entries[0], "ROIDisplayColor").clip(0, 255))
+    except (IndexError, ValueError):
+        return Structure.colour
+    return red, green, blue
+
+
+def _read_contours(entries: Sequence[Dataset]) -> tuple[tuple[Plane, ...], np.ndarray]:
     points, closed = [np.empty((0, 3))], []
-    for contour in items(roi, "ContourSequence"):
+    for contour in (contour for entry in entries for contour in items(entry, "ContourSequence")):
         data, shape = numbers(contour, "ContourData"), text(contour, "ContourGeometricType")
         if len(data) % 3 or not (np.abs(data) < 1e4).all():
             raise ValueError("its coordinates are not triples of numbers within 10 m of the origin")
         vertices = data.reshape(-1, 3)
+        # Some count a closing point that they do not write. More are lost where a long value is cut.
+        if len(vertices) < (stated := _number(contour, "NumberOfContourPoints") or 0) - 1:
+            raise ValueError(f"a contour has only {len(vertices)} of its {stated} points")
+        if not shape and len(vertices):
+            raise ValueError("a contour does not say whether it is closed")
         if shape == "POINT":
             points.append(vertices)
-        elif shape.startswith("CLOSED") and len(np.unique(vertices, axis=0)) >= 3:
+        elif shape.startswith("CLOSED") and len(vertices) >= 3:
             if np.ptp(vertices[:, 2]) > 0.5:
                 raise ValueError("its contours are not in axial planes")
-            if np.ptp(vertices[:, :2], axis=0).min() > 0:
-                closed.append(vertices[:-1] if (vertices[0] == vertices[-1]).all() else vertices)
-    planes: list[Plane] = []
+            polygon = vertices[:-1] if (vertices[0] == vertices[-1]).all() else vertices
+            if len(polygon) >= 3 and np.ptp(vertices[:, :2], axis=0).min() > 0:
+                closed.append(polygon)
+    by_height: list[tuple[float, dict[bytes, np.ndarray]]] = []
     for vertices in sorted(closed, key=lambda vertices: vertices[:, 2].mean()):
         z, polygon = float(vertices[:, 2].mean()), vertices[:, :2]
-        if not planes or z - planes[-1].z > SAME_PLANE_MM:
-            planes.append(Plane(z, (polygon,)))
-        elif not any(np.array_equal(polygon, other) for other in planes[-1].polygons):  # a twin would cancel it
-            planes[-1] = Plane(planes[-1].z, (*planes[-1].polygons, polygon))
-    return tuple(planes), np.concatenate(points)
+        if not by_height or z - by_height[-1][0] > SAME_PLANE_MM:
+            by_height.append((z, {}))
+        # A twin would cancel it, wherever it starts and whichever way it runs.
+        by_height[-1][1].setdefault((polygon[np.lexsort(polygon.T)] + 0.0).tobytes(), polygon)
+    return tuple(Plane(z, tuple(found.values())) for z, found in by_height), np.concatenate(points)
+
+
+def _on_the_slices(structures: Sequence[Structure]) -> list[Structure]:
+    """Without those drawn between the slices: more finely than the longest ROI, and than most others."""
+    steps = {s: np.median(np.diff([plane.z for plane in s.planes])) for s in structures if len(s.planes) > 2}
+    if not steps:
+        return list(structures)
+    longest = max(steps, key=lambda structure: structure.planes[-1].z - structure.planes[0].z)
+    usual = min(steps[longest], np.quantile(list(steps.values()), 0.5, method="lower"))
+    return [structure for structure in structures if steps.get(structure, usual) > 0.8 * usual]
 
 
 def _slices_implied(structures: Sequence[Structure]) -> np.ndarray:
     """The planes that are contoured, with slices put back where all the ROIs skip some."""
     z = np.empty(0)
-    for structure in sorted(structures, key=lambda structure: -len(structure.planes)):
+    for structure in sorted(_on_the_slices(structures), key=lambda structure: -len(structure.planes)):
         apart = 0.4 * np.diff(z).min() if len(z) > 1 else SAME_PLANE_MM
         new = [p.z for p in structure.planes if not len(z) or np.abs(z - p.z).min() > apart]
         z = np.sort(np.r_[z, new])
@@ -172,9 +202,7 @@ def _write_contours(structure: Structure, images: Sequence[Header]) -> list[Data
             polygon = polygon[(polygon != np.roll(polygon, 1, axis=0)).any(1)]
             if len(polygon) < 3:
                 continue
-        height = f"{z:.3f}"
-        vertices = [f"{x:.2f}\\{y:.2f}\\{height}" for x, y in polygon.tolist()]
-        vertices = vertices[:: 1 + (sum(map(len, vertices)) + len(vertices)) // (LONGEST_VALUE - 1000)]
+        vertices = _fitted(polygon, f"{z:.3f}")
         contour = item(
             ContourImageSequence=[reference(images[nearest])],
             ContourGeometricType=shape,
@@ -183,3 +211,14 @@ def _write_contours(structure: Structure, images: Sequence[Header]) -> list[Data
         set_encoded(contour, "ContourData", "\\".join(vertices))
         contours.append(contour)
     return contours
+
+
+def _fitted(polygon: np.ndarray, height: str) -> list[str]:
+    """The vertices as text, less those that matter least if Explicit VR could not hold them all."""
+    kept, tolerance_mm = polygon, 0.01
+    while True:
+        vertices = [f"{x:.2f}\\{y:.2f}\\{height}" for x, y in kept.tolist()]
+        if sum(map(len, vertices)) + len(vertices) <= LONGEST_VALUE:
+            return vertices
+        kept = measure.approximate_polygon(np.r_[polygon, polygon[:1]], tolerance_mm)[:-1]
+        tolerance_mm *= 2

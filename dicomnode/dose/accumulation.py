@@ -59,9 +59,9 @@ class Accumulation:
             self.recalculated[number](), self.static_cloud, *day, self._depth, self.finite_range
         )
 
-    def day(self, number: int) -> Day:
-        """Tissue that leaves the dose grid keeps its planned dose."""
-        posterior, mode, grid = self.posteriors[number], self.fields[number], self.plan.grid
+    def day(self, number: int, mode: DisplacementField | None = None) -> Day:
+        """By our field, or by another. Tissue that leaves the dose grid keeps its planned dose."""
+        posterior, mode, grid = self.posteriors[number], mode or self.fields[number], self.plan.grid
         cloud = self.recalculated_cloud(number) if number in self.recalculated else self.static_cloud
         positions, planned = mode.resampled_to(grid).positions(), self.per_fraction.values
         found, blank = cloud.at(positions), (self.static_cloud.blank.values > 0) & cloud.blank_at(positions)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dicomnode.dose.dvh import BINS, METRICS, Dvh, Region
-from dicomnode.dose.metrics import STANDARD
+from dicomnode.dose.dvh import AT_LEAST, BINS, USUAL, Asked, Dvh, Region
+from dicomnode.dose.metrics import Metric
 from dicomnode.geometry.volume import Volume
 
 PERCENTILES = (2.5, 97.5)
@@ -19,17 +19,19 @@ POINTS = 2000
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """Each row is the dose at the volumes of CURVE, then at METRICS. One that the ROI is too small for is NaN."""
+    """Each row is the dose at the volumes of CURVE, then the named metrics. One that the ROI is too small for is NaN."""
 
     likely: Dvh
     rows: dict[str, np.ndarray]  # planned and likely; the 95% interval, low and high; the envelope, min and max
+    names: tuple[str, ...]
 
     def metric(self, name: str) -> dict[str, float | None]:
-        at = len(CURVE) + METRICS.index(name)
+        at = len(CURVE) + self.names.index(name)
         return {key: None if np.isnan(row[at]) else float(row[at]) for key, row in self.rows.items()}
 
     def scaled(self, factor: float) -> Band:
-        return Band(self.likely.scaled(factor), {key: row * factor for key, row in self.rows.items()})
+        """Of a band whose metrics are all doses."""
+        return Band(self.likely.scaled(factor), {key: row * factor for key, row in self.rows.items()}, self.names)
 
     def curves(self) -> dict[str, np.ndarray]:
         return {key: row[: len(CURVE)] for key, row in self.rows.items()}
@@ -54,31 +56,47 @@ class Probe:
         chosen = torch.searchsorted(reached, (edges[1:] + edges[:-1]) / 2).clamp(max=len(order) - 1)
         return cls(region, region.points[order[chosen]], edges.diff().float())
 
-    def band(self, planned: Dvh, likely: Volume, at_points: Tensor, sampled: Tensor) -> Band:
+    def band(self, planned: Dvh, likely: Volume, at_points: Tensor, sampled: Tensor, asked: Asked = USUAL) -> Band:
         """From the most likely dose, also at the points, and (point, sample) doses. The interval always holds it."""
         whole = self.region.dvh(likely)
         doses = torch.cat([at_points[None], sampled.amin(1)[None], sampled.amax(1)[None], sampled.T])
-        found, centre = self._rows(doses, whole), _row(whole)
-        least, most, *drawn = (centre + found[1:] - found[0]).clip(0)
-        # Weibull positions: with few samples the default ones give an interval that is too narrow.
-        low, high = np.percentile(drawn, PERCENTILES, axis=0, method="weibull")
+        found, centre = self._rows(doses, whole, asked), _row(whole, asked)
         # On a plateau all samples agree, but no DVH is finer than half of one of its bins.
-        resolution = whole.dose_gy[-1] / (2 * BINS)
+        gray, size = whole.dose_gy[-1] / (2 * BINS), {"%": 100, "cc": whole.volume_cc[0]}
+        steps = (0 if m.is_volume else gray / m.gray_per_unit(asked.prescription_gy) for m in asked.metrics)
+        resolution = np.r_[np.full(len(CURVE), gray), [*steps]]
+        most = np.r_[np.full(len(CURVE), np.inf), [size[m.unit] if m.is_volume else np.inf for m in asked.metrics]]
+        shifted = (centre + found[1:] - found[0]).clip(0, most)
+        # Weibull positions: with few samples the default ones give an interval that is too narrow.
+        low, high = np.percentile(shifted[2:], PERCENTILES, axis=0, method="weibull")
         low, high = (np.minimum(low, centre) - resolution).clip(0), np.maximum(high, centre) + resolution
-        bounds = {"low": low, "high": high, "min": np.minimum(least, low), "max": np.maximum(most, high)}
-        return Band(whole, {"planned": _row(planned), "likely": centre, **bounds})
+        envelope = {"min": np.minimum(shifted[:2].min(0), low), "max": np.maximum(shifted[:2].max(0), high)}
+        rows = {"planned": _row(planned, asked), "likely": centre, "low": low, "high": high, **envelope}
+        return Band(whole, rows, tuple(metric.name for metric in asked.metrics))
 
-    def _rows(self, doses: Tensor, whole: Dvh) -> np.ndarray:
-        hottest = [whole.share_of(metric) for metric in STANDARD if metric.kind != "Dmean"]
+    def _rows(self, doses: Tensor, whole: Dvh, asked: Asked) -> np.ndarray:
         ordered, order = doses.sort(dim=1, descending=True)
         shares = self.shares[order]
-        reached, wanted = shares.cumsum(1) - shares / 2, doses.new_tensor(np.r_[CURVE / 100, hottest])
-        above = torch.searchsorted(reached, wanted.repeat(len(doses), 1)).clamp_(1, len(self.shares) - 1)
-        start, end = reached.gather(1, above - 1), reached.gather(1, above)
-        along = ((wanted - start) / (end - start).clamp(min=1e-9)).clamp_(0, 1)
-        at_volumes = ordered.gather(1, above - 1).lerp(ordered.gather(1, above), along).cpu().numpy()
-        return np.insert(at_volumes, len(CURVE) + METRICS.index("Dmean"), (doses @ self.shares).cpu().numpy(), axis=1)
+        reached = shares.cumsum(1) - shares / 2
+
+        def dose_at(hottest: np.ndarray) -> Tensor:
+            wanted = doses.new_tensor(hottest).repeat(len(doses), 1)
+            above = torch.searchsorted(reached, wanted).clamp_(1, len(self.shares) - 1)
+            start, end = reached.gather(1, above - 1), reached.gather(1, above)
+            along = ((wanted - start) / (end - start).clamp(min=1e-9)).clamp_(0, 1)
+            return ordered.gather(1, above - 1).lerp(ordered.gather(1, above), along)
+
+        def value(metric: Metric) -> Tensor:
+            gray = metric.gray_per_unit(asked.prescription_gy)
+            if metric.is_volume:
+                counted = (doses >= metric.at * gray * AT_LEAST) ^ (metric.kind == "CV")
+                return counted.float() @ self.shares * (100 if metric.unit == "%" else float(whole.volume_cc[0]))
+            if metric.kind == "Dmean":
+                return doses @ self.shares / gray
+            return dose_at(np.array([whole.share_of(metric)]))[:, 0] / gray
+
+        return torch.column_stack([dose_at(CURVE / 100), *map(value, asked.metrics)]).cpu().numpy()
 
 
-def _row(dvh: Dvh) -> np.ndarray:
-    return np.array([*dvh.dose_at(CURVE / 100), *map(dvh.metric, STANDARD)], float)
+def _row(dvh: Dvh, asked: Asked) -> np.ndarray:
+    return np.array([*dvh.dose_at(CURVE / 100), *(dvh.metric(m, asked.prescription_gy) for m in asked.metrics)], float)

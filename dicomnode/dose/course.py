@@ -12,7 +12,7 @@ from torch import Tensor
 from dicomnode.dose import radiobiology
 from dicomnode.dose.accumulation import Accumulation, Day
 from dicomnode.dose.bands import PERCENTILES, POINTS, Band, Probe
-from dicomnode.dose.dvh import Region
+from dicomnode.dose.dvh import USUAL, Asked, Region
 from dicomnode.dose.tissue import Tissue
 from dicomnode.dose.variation import Variation
 from dicomnode.geometry.volume import Volume
@@ -47,6 +47,7 @@ def follow_course(
     regions: Sequence[Region],
     alpha_beta_gy: Sequence[float],
     generator: torch.Generator,
+    asked: Asked = USUAL,
 ) -> CourseDose:
     """The regions are those with some part in the dose grid."""
     schedule, planned, grid = accumulation.schedule, accumulation.per_fraction, accumulation.plan.grid
@@ -73,7 +74,7 @@ def follow_course(
         for k, (probe, outcome) in enumerate(zip(probes, outcomes, strict=True) if stages or in_history else ()):
             centre, own = (sums[:, k * POINTS : (k + 1) * POINTS] for sums in (at_points, sampled))
             ratio = outcome.alpha_beta_gy
-            band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), centre[0], own[0])
+            band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), centre[0], own[0], asked)
             if in_history:
                 outcome.history.append(band)
             if stages:

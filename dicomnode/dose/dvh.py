@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,6 +19,25 @@ METRICS = tuple(metric.name for metric in STANDARD)
 BINS = 2000  # at least, between the least dose and the greatest
 ROUND_WIDTHS = np.outer(10.0 ** np.arange(-5, 40), [1, 2, 5]).ravel()
 AT_LEAST = 1 - 2e-6  # a dose that is this near to a level has reached it: grids are in single precision
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The metrics to give, and the dose that their percentages are of."""
+
+    metrics: tuple[Metric, ...] = STANDARD
+    prescription_gy: float | None = None
+
+    @classmethod
+    def also(cls, names: Iterable[str], prescription_gy: float | None) -> Asked:
+        return cls(tuple(dict.fromkeys([*STANDARD, *map(Metric.parse, names)])), prescription_gy)
+
+    @property
+    def answerable(self) -> Asked:
+        return replace(self, metrics=tuple(m for m in self.metrics if self.prescription_gy or not m.needs_prescription))
+
+
+USUAL = Asked()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,20 +78,25 @@ class Dvh:
         share = self.share_of(metric)
         return float(self.dose_at(np.array(share))) / gray if -1e-9 <= share <= 1 + 1e-9 else None
 
+    def metrics(self, asked: Asked) -> dict[str, float | None]:
+        return {metric.name: self.metric(metric, asked.prescription_gy) for metric in asked.metrics}
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
     """A structure as weighted points, of which those inside a dose grid are kept."""
 
     structure: Structure
-    points: Tensor  # (n, 3)
+    points: Tensor  # (n, 3), in the dose's frame
     weights_cc: Tensor  # (n,)
     volume_cc: float  # of the whole structure
 
     @classmethod
-    def of(cls, structure: Structure, dose: Volume) -> Region:
-        require_frame(dose.grid.frame, structure.frame)
-        points, shares = weighted_points(structure, dose)
+    def of(cls, structure: Structure, dose: Volume, to_dose: Callable[[Tensor], Tensor] | None = None) -> Region:
+        """For a dose in another frame, `to_dose` takes points there, or to NaN where it is undefined."""
+        if to_dose is None:
+            require_frame(dose.grid.frame, structure.frame)
+        points, shares = weighted_points(structure, dose, to_dose)
         known = dose.grid.contains(points)
         return cls(structure, points[known], shares[known] * structure.volume_cc, structure.volume_cc)
 

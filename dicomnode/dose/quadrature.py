@@ -4,6 +4,8 @@ Each cell of a lattice gives one point, anywhere in it. The cells' centres would
 wherever a gradient runs along an axis, and the DVH would be a staircase.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,27 +21,35 @@ EXTREMES = 1000
 AT_ONCE = 500_000
 
 
-def weighted_points(structure: Structure, dose: Volume) -> tuple[Tensor, Tensor]:
-    """(n, 3) points and their shares of the volume, the same on every run."""
+def weighted_points(
+    structure: Structure, dose: Volume, to_dose: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """(n, 3) points in the dose's frame, and their shares of the volume. They are the same on every run."""
+
+    def placed(points: Tensor) -> Tensor:
+        return torch.cat([to_dose(part) for part in points.split(AT_ONCE)]) if to_dose else points
+
     solid, generator = structure.solid.to(dose.device), torch.Generator().manual_seed(0)
     cells, step = _cells(solid, structure.volume_cc)
     levels = [(cells, step)]
     if step > TAIL_MM:
-        near = torch.cat([(solid.sample(c, -step) > -step) & dose.grid.contains(c) for c in cells.split(AT_ONCE)])
+        near = torch.cat([solid.sample(part, -step) > -step for part in cells.split(AT_ONCE)])
         in_tail, parts = torch.zeros_like(near), int(min(np.ceil(step / TAIL_MM), 4))
-        in_tail[near.nonzero()[_tails(cells[near], dose, TAIL_CELLS), 0]] = True
+        in_tail[near.nonzero()[_tails(placed(cells[near]), dose, TAIL_CELLS), 0]] = True
         levels = [(cells[~in_tail], step), (_divided(cells[in_tail], step, parts), step / parts)]
 
     found, weights = [], []
     for centres, size in levels:
         for part in centres.split(AT_ONCE):
             points = part + (torch.rand(part.shape, generator=generator).to(part.device) - 0.5) * size
-            found.append(points[solid.sample(points, -1.0) > 0])
+            found.append(placed(points[solid.sample(points, -1.0) > 0]))
             weights.append(points.new_full([len(found[-1])], size**3, dtype=torch.float64))
-    vertices = solid.values.new_tensor(structure.vertices())
+    vertices = placed(solid.values.new_tensor(structure.vertices()))
     if not any(map(len, found)):  # thinner than its pixels everywhere
         return vertices, vertices.new_full([len(vertices)], 1 / len(vertices), dtype=torch.float64)
-    found.append(_extremes(solid, vertices, dose))
+    # For Dmin and Dmax, with no weight: an interpolated dose peaks on the ROI's surface or at its own nodes.
+    peaks = vertices if to_dose else torch.cat([vertices, _nodes_inside(solid, dose.grid)])
+    found.append(peaks[_tails(peaks, dose, EXTREMES)])
     shares = torch.cat([*weights, weights[0].new_zeros(len(found[-1]))])
     return torch.cat(found), shares / shares.sum()
 
@@ -64,18 +74,17 @@ def _divided(centres: Tensor, size: float, parts: int) -> Tensor:
     return (centres[:, None] + torch.cartesian_prod(along, along, along)).reshape(-1, 3)
 
 
-def _extremes(solid: Volume, vertices: Tensor, dose: Volume) -> Tensor:
-    """For Dmin and Dmax, with no weight: an interpolated dose peaks at its own nodes or on the ROI's surface."""
-    points = vertices[dose.grid.contains(vertices)]
-    if window := dose.grid.window(solid.grid.low, solid.grid.high):
-        nodes = dose.grid[window]
-        z, y, x = (solid.resampled_to(nodes).values > 0).nonzero(as_tuple=True)
-        inside = [points.new_tensor(axis)[index] for axis, index in zip(nodes.axes, (x, y, z), strict=True)]
-        points = torch.cat([points, torch.stack(inside, dim=1)])
-    return points[_tails(points, dose, EXTREMES)]
+def _nodes_inside(solid: Volume, grid: Grid) -> Tensor:
+    window = grid.window(solid.grid.low, solid.grid.high)
+    if window is None:
+        return solid.values.new_empty(0, 3)
+    z, y, x = (solid.resampled_to(grid[window]).values > 0).nonzero(as_tuple=True)
+    along = zip(grid[window].axes, (x, y, z), strict=True)
+    return torch.stack([solid.values.new_tensor(axis)[index] for axis, index in along], dim=1)
 
 
 def _tails(points: Tensor, dose: Volume, count: int) -> Tensor:
-    """The indices of the hottest and the coldest."""
-    gray, count = torch.cat([dose.sample(part) for part in points.split(AT_ONCE)]), min(count, len(points))
-    return torch.cat([gray.topk(count).indices, gray.topk(count, largest=False).indices])
+    """The indices of the hottest and the coldest in the dose grid."""
+    known = dose.grid.contains(points).nonzero()[:, 0]
+    gray, count = torch.cat([dose.sample(points[part]) for part in known.split(AT_ONCE)]), min(count, len(known))
+    return known[torch.cat([gray.topk(count).indices, gray.topk(count, largest=False).indices])]

@@ -13,19 +13,21 @@ from pydicom import Dataset
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.header import parse
 from dicomnode.dicom.rtdose import add_dvhs, mark_deformed, read_dose, write_dose
-from dicomnode.dicom.rtplan import write_plan
+from dicomnode.dicom.rtplan import read_prescription, write_plan
 from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.dose import radiobiology
 from dicomnode.dose.accumulation import Accumulation
 from dicomnode.dose.course import CourseDose, follow_course, voxel_bounds
-from dicomnode.dose.dvh import Region
+from dicomnode.dose.dvh import Asked, Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
 from dicomnode.errors import Refusal
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.cases import AccumulationCase
+from dicomnode.pipelines.comparison import Comparison
+from dicomnode.pipelines.dose_scale import scale_doubt
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_objects import extra_objects
 from dicomnode.pipelines.dose_tables import structure_table
@@ -33,7 +35,7 @@ from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import check_recalculated, read_recalculated, register_fraction
 from dicomnode.pipelines.models import load_discrepancy
 from dicomnode.pipelines.result import NOTICE, Result, digests, provenance, rounded
-from dicomnode.pipelines.settings import Progress, Settings, no_progress
+from dicomnode.pipelines.settings import ADDITIONS, Progress, Settings, no_progress
 from dicomnode.registration.elastic import field_grid
 from dicomnode.registration.images import Reference
 
@@ -57,7 +59,12 @@ def accumulate(
     course, schedule, device = case.course, case.schedule, choose_device(settings.device)
     progress("Reading the planning set", 0.0)
     plan = read_dose(course.dose.parts).to(device)
-    if course.dose.first.detail["summation"] == "FRACTION_SESSION":
+    prescription = read_prescription(course.dose.plan)
+    on_scale = []
+    if doubt := scale_doubt(course.dose, float(plan.values.max()), schedule.planned, prescription):
+        remedies = "Export the plan's total dose for the whole course, or take this one as it is labelled"
+        on_scale = settings.waivers.require(f"scale:{course.dose.first.uid}", doubt, remedies)
+    if course.dose.per_session:
         plan = Volume(plan.values * schedule.planned, plan.grid)
     structures = [s for s in read_structures(course.structure_set, course.ct.z) if s.is_anatomy]
     if len(structures) * settings.samples > MOST_SAMPLED_DVHS:
@@ -80,9 +87,10 @@ def accumulate(
     ratios = {k: accumulation.recalculated_cloud(k).ratio for k in doses}
     for k, ratio in ratios.items():
         check_recalculated(course.images[k], ratio, schedule.planned)
+    comparison = Comparison.of(accumulation, course.images, case.other_registrations)
     cbcts = [
-        fraction.facts | {"fractions": count, "recalculated_ratio": rounded(ratios.get(k))}
-        for k, (fraction, count) in enumerate(zip(fractions, schedule.counts, strict=True))
+        fraction.facts | {"fractions": count, "recalculated_ratio": rounded(ratios.get(k)), "other_registration": other}
+        for k, (fraction, count, other) in enumerate(zip(fractions, schedule.counts, comparison.cbcts, strict=True))
     ]
 
     progress("Sampling the course's dose", 0.8)
@@ -91,13 +99,17 @@ def accumulate(
     covered = [region for region in regions if region.coverage]
     variation = Variation(accumulation, float(load_discrepancy().shared), generator)
     ratios_gy = [radiobiology.alpha_beta_of(region.structure, settings.alpha_beta) for region in covered]
-    followed = follow_course(accumulation, variation, covered, ratios_gy, generator)
+    asked = Asked.also(settings.metrics, settings.prescription_gy or prescription.single_gy)
+    followed = follow_course(accumulation, variation, covered, ratios_gy, generator, asked.answerable)
 
-    warnings, table = list(dose_notes.warnings(course, schedule, cbcts)), structure_table(regions, followed, schedule)
-    notes = [*dose_notes.assumptions(course, schedule, table), *dose_notes.on_settings(settings, structures)]
+    warnings = [*on_scale, *dose_notes.warnings(course, schedule, cbcts)]
+    table = structure_table(regions, followed, schedule, asked, comparison.dose)
+    notes = [*dose_notes.assumptions(course, schedule, table), *comparison.notes, *dose_notes.on_metrics(asked)]
+    notes += [*dose_notes.on_contours(structures), *dose_notes.on_settings(settings, structures)]
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
         "label": _label(schedule),
         "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
+        "prescription_gy": asked.prescription_gy,
         "fractions_source": schedule.source,
         "day_to_day_mm": {"shift": rounded(variation.shift_mm), "deformation": rounded(variation.deformation_mm)},
         "cbcts": cbcts,
@@ -140,9 +152,9 @@ def _plans_and_doses(
     warnings: Sequence[str],
 ) -> Iterator[Dataset]:
     course, label, total = case.course, _label(case.schedule), case.schedule.total
-    # Asking for extras changes no other object, and so must not change its UID.
-    parameters = settings.model_copy(update={"extras": ()}).of("accumulate")
-    key = fingerprint(digests(case.inputs), parameters, followed.dose.device.type)
+    # What does not change an object must not change its UID.
+    parameters = {name: value for name, value in settings.of("accumulate").items() if name not in ADDITIONS}
+    key = fingerprint(digests(course.inputs), parameters, followed.dose.device.type)
     like, effective = parse(course.ct.first.path), course.dose.first.detail["type"] == "EFFECTIVE"
     description = " ".join(["Holds an accumulated dose and cannot be treated.", NOTICE, *warnings])[:1024]
     plan = write_plan(like, course.structure_set, course.dose.plan, total, key, label, SERIES_NUMBER, description)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from dicomnode.dicom.collection import Collection, check_same_patient, listing
 from dicomnode.dicom.course import Course, link_course, recorded_fractions
 from dicomnode.dicom.header import Header
+from dicomnode.dicom.matches import OtherRegistration, other_registration
 from dicomnode.dicom.planning import recalculated_doses
 from dicomnode.dicom.recalculated import doses_by_scan, is_of_plan
 from dicomnode.dicom.records import numbered
@@ -32,10 +33,11 @@ class SynthesisCase:
 class AccumulationCase:
     course: Course
     schedule: Schedule
+    other_registrations: tuple[OtherRegistration | None, ...]  # for each of the course's CBCTs
 
     @property
     def inputs(self) -> list[Header]:
-        return self.course.inputs
+        return [*self.course.inputs, *(other.header for other in self.other_registrations if other)]
 
 
 Case = SynthesisCase | AccumulationCase
@@ -157,6 +159,7 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
             f"another plan's. This plan's are counted from 1 to {max(recorded)}."
         )
         course = replace(course, notes=(note, *course.notes))
+    others = tuple(other_registration(collection, image.series, course.ct) for image in course.images)
     days = [image.day for image in course.images]
     schedule = count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly)
     if recorded and schedule.delivered != max(recorded):
@@ -177,8 +180,8 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
             "If there were two a day, send the treatment records or give --spread-evenly."
         )
     else:
-        return AccumulationCase(course, schedule)
-    return AccumulationCase(replace(course, notes=(note, *course.notes)), schedule)
+        return AccumulationCase(course, schedule, others)
+    return AccumulationCase(replace(course, notes=(note, *course.notes)), schedule, others)
 
 
 def _only_plan(collection: Collection, wanted: str | None) -> Plan:

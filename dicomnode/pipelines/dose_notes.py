@@ -5,6 +5,7 @@ from typing import Any
 
 from dicomnode.dicom.course import Course
 from dicomnode.dose import radiobiology
+from dicomnode.dose.dvh import Asked
 from dicomnode.dose.schedule import Schedule
 from dicomnode.geometry.structure import Structure
 from dicomnode.pipelines.settings import Settings
@@ -57,6 +58,26 @@ def assumptions(course: Course, schedule: Schedule, structures: Mapping[str, Any
         yield (
             "The static dose cloud does not hold for this radiation. The intervals leave out how the dose itself "
             "changes on a day without a CBCT, and wherever the planned dose stands in."
+        )
+
+
+def on_metrics(asked: Asked) -> Iterator[str]:
+    relative = ", ".join(metric.name for metric in asked.metrics if metric.needs_prescription)
+    if relative and asked.prescription_gy:
+        yield f"In {relative}, 100% is {asked.prescription_gy:g} Gy."
+    elif relative:
+        yield f"The plan states no single prescription, so {relative} is unknown. Give --prescription-gy."
+
+
+def on_contours(structures: Sequence[Structure]) -> Iterator[str]:
+    def skips(structure: Structure) -> bool:
+        lone = sum(len(run.planes) == 1 for run in structure.runs())
+        return lone >= 3 and 2 * lone > len(structure.planes)
+
+    if sparse := [f"'{structure.name}'" for structure in structures if structure.has_volume and skips(structure)]:
+        yield (
+            f"The contours of {', '.join(sparse)} skip slices, and those slices count as empty. If they should not, "
+            "interpolate the ROI in the planning system."
         )
 
 

@@ -9,7 +9,7 @@ from dicomnode.dicom.cbcts import DailyImage
 from dicomnode.dicom.course import Course
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.recalculated import Recalculated
-from dicomnode.dicom.reg import read_match
+from dicomnode.dicom.reg import read_rigid
 from dicomnode.dicom.rtdose import read_dose
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.dose.clouds import LARGEST_FACTOR
@@ -44,8 +44,8 @@ def register_fraction(
             judge(fraction.facts["doubts"])
             return fraction
         to_scan, position = None, "rigid match, which assumes ideal setup"
-        if image.match:
-            to_scan, position = read_match(image.match, *frames), "REG"
+        if image.chain:
+            to_scan, position = read_rigid(image.chain).inverse(), "REG"
         elif image.positioned:
             to_scan, position = RigidTransform.identity(*frames), "already in the planning frame"
         seed = settings.seed * 2**20 + image.day.toordinal()

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dicomnode.dicom.cbcts import couch_match
+from dicomnode.dicom.chains import Chain
+from dicomnode.dicom.matches import couch_match
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.inputs import read_inputs
-from dicomnode.dicom.reg import read_match
+from dicomnode.dicom.reg import read_rigid
 from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import fingerprint
@@ -77,7 +78,7 @@ def register(
 ) -> Registration:
     device = choose_device(settings.device)
     to_scan, match, notes = _start(fixed, moving)
-    inputs = [*fixed.inputs, *moving.inputs, *([match] if match else [])]
+    inputs = [*fixed.inputs, *moving.inputs, *(link.header for link in match)]
     notes += [*fixed.notes, *moving.notes, *check_same_patient(inputs)]
     structures = read_structures(fixed.structure_set, fixed.image.grid.z) if fixed.structure_set else []
 
@@ -112,14 +113,14 @@ def register(
     return Registration(summary, inputs[0] if inputs else None, objects, located, alignment)
 
 
-def _start(fixed: Side, moving: Side) -> tuple[RigidTransform | None, Header | None, list[str]]:
+def _start(fixed: Side, moving: Side) -> tuple[RigidTransform | None, Chain, list[str]]:
     frames = fixed.image.grid.frame, moving.image.grid.frame
     if frames[0] == frames[1]:
-        return RigidTransform.identity(*frames), None, []
+        return RigidTransform.identity(*frames), (), []
     if moving.series is None:
-        return None, None, []
+        return None, (), []
     collection = Collection([*fixed.headers, *moving.headers])
     match, notes = couch_match(collection, moving.series, frames[0])
-    if match is None and any(frames_of(header) for header in collection.of_kind("REG")):
+    if not match and any(frames_of(header) for header in collection.of_kind("REG")):
         notes.append("No REG here joins the two images, so a rigid match was the start.")
-    return (read_match(match, *frames) if match else None), match, notes
+    return (read_rigid(match).inverse() if match else None), match, notes

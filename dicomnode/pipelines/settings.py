@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dicomnode.dicom.collection import Waivers
+from dicomnode.dose.metrics import Metric
 from dicomnode.errors import Refusal
 from dicomnode.motion.training import Loss
 from dicomnode.registration.samplers import Sampler
@@ -20,11 +21,19 @@ Amplitude = Literal["diaphragm", "surface"]
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is
 AMPLITUDES = ("diaphragm_mm", "surface_mm")
 MOST_DIAPHRAGM_MM = 40
+ADDITIONS = {"extras", "metrics", "prescription_gy"}  # they add to a course's result, and change none of its objects
 DEFAULT_MODEL = "network"
 
 
 def no_progress(doing: str, share: float) -> None:
     """For callers that show nothing."""
+
+
+def _metric_name(text: str) -> str:
+    try:
+        return Metric.parse(text).name
+    except Refusal as refusal:
+        raise ValueError(str(refusal).removesuffix(".")) from refusal
 
 
 class Checked(BaseModel):
@@ -70,6 +79,8 @@ class Settings(Checked):
     spread_evenly: bool = False
     extras: tuple[Extra, ...] = ()
     alpha_beta: dict[str, Annotated[float, Field(ge=0.5, le=50)]] = {}
+    metrics: Annotated[tuple[Annotated[str, AfterValidator(_metric_name)], ...], Field(max_length=50)] = ()
+    prescription_gy: float | None = Field(default=None, gt=0, le=300)
     samples: int = Field(default=128, ge=8, le=1024)
     sampler: Sampler = "hmc"
     similarity: Similarity = "robust"
@@ -93,7 +104,7 @@ class Settings(Checked):
 _REGISTRATION = {"samples", "sampler", "similarity", "mesh_mm", "seed"}
 _PARAMETERS = {
     "synthesize": {*AMPLITUDES, "diaphragm_per_surface", "input_state", "phases", "model", "targets"},
-    "accumulate": {"fractions", "delivered", "spread_evenly", "extras", "alpha_beta", *_REGISTRATION},
+    "accumulate": {"fractions", "delivered", "spread_evenly", "alpha_beta", *ADDITIONS, *_REGISTRATION},
     "register": _REGISTRATION,
 }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jinja2
 
+from dicomnode.dose.metrics import Metric
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.evaluate import Evaluation, rows_of
 from dicomnode.pipelines.register import Registration
@@ -20,6 +21,7 @@ def templates() -> jinja2.Environment:
     )
     environment.filters["number"] = lambda value, digits=2: "unknown" if value is None else f"{value:z.{digits}f}"
     environment.filters["percent"] = lambda value: "unknown" if value is None else f"{value:.0%}"
+    environment.filters["with_unit"] = lambda name: f"{name.partition('[')[0]} ({Metric.parse(name).unit})"
     return environment
 
 

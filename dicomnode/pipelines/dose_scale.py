@@ -1,0 +1,25 @@
+"""Whether a dose is for as many fractions as its summation type says. Some systems write FRACTION for one session."""
+
+from dicomnode.dicom.rtplan import Prescription
+from dicomnode.dicom.summation import PlanDose
+
+LEAST_GY, MOST_GY = 0.25, 50.0  # the maximum of one fraction, in any course of several
+
+
+def scale_doubt(dose: PlanDose, peak_gy: float, fractions: int, prescription: Prescription) -> str:
+    """Why the dose, whose maximum is `peak_gy`, seems to be too high or low by its number of fractions. Or empty."""
+    if fractions < 2:
+        return ""
+    said = f"{dose.first.name} is a {dose.first.detail['summation']} dose, which is for"
+    # Plans state these loosely, so the dose must disagree with all that they state.
+    totals = [*prescription.targets_gy, *([prescription.beams_gy * fractions] if prescription.beams_gy else [])]
+    if dose.per_session:
+        whole = fractions > 2 and bool(prescription.targets_gy) and peak_gy > 0.9 * max(totals)
+        if whole or peak_gy > MOST_GY:
+            return f"{said} one session, yet its maximum of {peak_gy:.3g} Gy is that of all {fractions} fractions."
+    elif (totals and peak_gy < 0.7 * min(totals) and peak_gy * fractions < 3 * max(totals)) or (
+        not totals and peak_gy < LEAST_GY * fractions
+    ):
+        stated = f", and the plan gives {min(totals):.3g} Gy" if totals else ""
+        return f"{said} all {fractions} fractions, yet its maximum is only {peak_gy:.3g} Gy{stated}."
+    return ""
