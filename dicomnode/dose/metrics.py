@@ -4,16 +4,37 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 from dicomnode.errors import Refusal
 
 UNITS = {"gy": "Gy", "cgy": "cGy", "%": "%", "cc": "cc", "cm3": "cc", "cm³": "cc", "ccm": "cc", "ml": "cc"}
 DOSE_UNITS, VOLUME_UNITS = ("Gy", "cGy", "%"), ("%", "cc")  # the first is the default
+LONGEST = 40  # characters
 _UNIT = "|".join(sorted(UNITS, key=len, reverse=True))
 _NOTATION = re.compile(
     rf"(?:d?(?P<word>mean|min|max|median)(?:imum)?(?:dose)?|(?P<kind>dc?|c?v)(?P<at>\d*[.,]?\d+)(?P<of>{_UNIT})?)"
     rf"(?:\[(?P<unit>{_UNIT})\]|\((?P<round>{_UNIT})\))?"
 )
+
+
+def amount(number: str, unit: str) -> float:
+    """Digits with a decimal point or comma. Only cGy and cc run into thousands, which some write as 4.500."""
+    point = {"cGy": r"|\.\d{3}", "cc": r"|\.\d\d0"}.get(unit, "")
+    if re.fullmatch(rf"[1-9]\d{{0,2}}(?:,\d{{3}}{point})", number):
+        mark = "comma" if "," in number else "point"
+        raise Refusal(
+            f"The {mark} in '{number}' could mark decimals or thousands. Write the number without it, or with fewer "
+            "decimals."
+        )
+    if (value := float(number.replace(",", "."))) >= 1e6:
+        raise Refusal(f"'{number[:20]}' is too large for a dose or a volume. Check its digits.")
+    return value
+
+
+def plain(value: float) -> str:
+    """Without an exponent, which the notation does not have."""
+    return f"{Decimal(f'{value:.10g}'):f}"
 
 
 @dataclass(frozen=True)
@@ -28,10 +49,11 @@ class Metric:
     @classmethod
     def parse(cls, text: str) -> Metric:
         """Whatever the letter case, spaces and decimal mark."""
-        found = _NOTATION.fullmatch(re.sub(r"(?<!\d)[\s_]+|[\s_]+(?![\d\s_])", "", text[:100].casefold()))
-        if found is None:
+        text = " ".join(text.split())
+        found = _NOTATION.fullmatch(re.sub(r"(?<!\d)[ _]+|[ _]+(?![\d _])", "", text[:LONGEST].casefold()))
+        if found is None or len(text) > LONGEST:
             raise Refusal(
-                f"'{text[:100]}' is not a DVH metric. Write it like Dmean, D95%, D0.03cc, V20Gy or V20Gy[cc]."
+                f"{text[:LONGEST]!r} is not a DVH metric. Write it like Dmean, D95%, D0.03cc, V20Gy or V20Gy[cc]."
             )
         if word := found["word"]:
             metric = cls("D", 50, "%") if word == "median" else cls(f"D{word}")
@@ -41,9 +63,7 @@ class Metric:
 
     @classmethod
     def _at(cls, text: str, kind: str, number: str, of: str) -> Metric:
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
-            raise Refusal(f"The comma in '{text}' could mark decimals or thousands. Write the number without it.")
-        at, is_volume = float(number.replace(",", ".")), "V" in kind
+        at, is_volume = amount(number, of), "V" in kind
         if is_volume and not of:
             raise Refusal(f"'{text}' could be in gray or in percent. Write {kind}{number}Gy or {kind}{number}%.")
         if not of and (at < 1 or at > 100):  # D95 is a percentage everywhere, but D0.03 is rarely one
@@ -73,7 +93,7 @@ class Metric:
 
     @property
     def name(self) -> str:
-        at = f"{self.at:.10g}{self.of}" if self.of else ""
+        at = f"{plain(self.at)}{self.of}" if self.of else ""
         return f"{self.kind}{at}{'' if self.unit == self.units[0] else f'[{self.unit}]'}"
 
     def gray_per_unit(self, prescription_gy: float | None) -> float:

@@ -1,49 +1,119 @@
 """The CSV of points that --points names."""
 
-import csv
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from dicomnode.errors import Refusal
+from dicomnode.pipelines.typed import NOT_DECODED, Row, excerpt, number, read_lines, rows_of, separator_of
 
 LARGEST_BYTES = 50 * 2**20
-COLUMN = re.compile(r"([xyz])[\s_]*(mm|\(mm\)|\[mm\])?", re.IGNORECASE)
+FARTHEST_MM = 1e4
+AXES = {"x", "y", "z"}
+OURS = {"mm", "lps", "in", "pos", "position", "coord", "coordinate"}  # words that an axis's title may add
+UNITS = {"cm", "centimetres", "centimeters", "metres", "meters", "inch", "inches", "voxels", "pixels"}
+SYSTEMS = {"ras", "las", "lpi", "rai", "rps", "iec", "ijk"}
+CELL_UNITS = UNITS | {"m", "voxel", "pixel", "px"}  # too common in a title's prose
+LABELS = {"unit", "units", "coordinate", "coordinates", "coordinatesystem", "system", "space", "frame", "orientation"}
+THOUSANDS = re.compile(r"\W?[1-9]([.,])\d{3}")  # more thousands than that are no position
 
 
 def read_points(path: Path) -> np.ndarray:
-    """(n, 3) millimetres from the columns headed x, y and z. Rows above that header are a title."""
-    try:
-        if path.stat().st_size > LARGEST_BYTES:
-            raise Refusal(f"{path} is larger than the limit of {LARGEST_BYTES >> 20} MiB for points.")
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        for delimiter in ",;\t":
-            rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
-            for start, row in enumerate(rows[:20], 1):
-                names = [found[1].lower() if (found := COLUMN.fullmatch(cell)) else "" for cell in row]
-                if all(names.count(axis) == 1 for axis in "xyz"):
-                    return _values(path, rows, start, names, delimiter)
-    except (OSError, csv.Error) as error:
-        raise Refusal(f"{path} cannot be read: {error}.") from error
-    raise Refusal(f"{path} has no header with the columns x, y and z (mm). Add one, and save it as UTF-8 CSV.")
+    """(n, 3) LPS millimetres from the columns headed x, y and z. Rows above that header are a title."""
+    lines = read_lines(path, str(path), LARGEST_BYTES)
+    separator = separator_of(lines, ",;\t|", lambda rows: any(map(_is_header, rows)))
+    rows, titles = rows_of(lines, separator, str(path)) if separator else iter(()), []
+    for line, row in rows:
+        if _is_header(row):
+            _check_header(path, titles, line, row)
+            return _values(path, rows, row, separator)
+        titles.append((line, " ".join(row)))
+    raise Refusal(
+        f"{path} has no header with the columns x, y and z, once each. Add one, give patient (LPS) millimetres, and "
+        "separate by commas, semicolons or tabs."
+    )
 
 
-def _values(path: Path, rows: list[list[str]], start: int, names: list[str], delimiter: str) -> np.ndarray:
-    points = []
-    for line, row in enumerate(rows[start:], start + 1):
-        if not any(row):
-            continue
-        if any(row[len(names) :]):
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", re.sub(r"(?i)^([xyz])(?=[mc]m)", r"\1 ", text).lower()))
+
+
+def _columns(row: Row, beside: set[str] = OURS) -> list[int]:
+    """Of x, y and z, or none."""
+    named = [_words(cell) - beside for cell in row]
+    return [named.index({axis}) for axis in "xyz"] if all(named.count({axis}) == 1 for axis in AXES) else []
+
+
+def _is_header(row: Row) -> bool:
+    return len(row) >= 3 and bool(_columns(row) or _columns(row, OURS | CELL_UNITS | SYSTEMS))
+
+
+def _check_header(path: Path, titles: list[tuple[int, str]], line: int, header: Row) -> None:
+    """What the axes' own titles say outweighs a title row, and another column may have its own unit."""
+    if not _columns(header):
+        _refuse_foreign(path, line, _words(" ".join(header)) & (CELL_UNITS | SYSTEMS))
+    said = set.intersection(*(_words(header[k]) for k in _columns(header)))
+    foreign = (set() if "mm" in said else UNITS) | (set() if "lps" in said else SYSTEMS)
+    for cell in header:
+        if _words(cell) <= LABELS | OURS | foreign:
+            _refuse_foreign(path, line, _words(cell) & foreign)
+    for above, title in titles:
+        title = re.sub(r"(?i)(coordinatesystem\W*)0\b", r"\1RAS", title)  # as 3D Slicer's .fcsv has it
+        title = re.sub(r"(?i)(coordinatesystem\W*)2\b", r"\1IJK", title)
+        title = re.sub(r"(?i)(\bunits?\W+|[(\[])m\b", " metres", title)
+        _refuse_foreign(path, above, _words(title) & foreign)
+
+
+def _refuse_foreign(path: Path, line: int, words: set[str]) -> None:
+    if words:
+        remedy = "negate x and y" if "ras" in words else "convert them"
+        raise Refusal(
+            f"Line {line} of {path} says '{min(words).upper() if words & SYSTEMS else min(words)}', but points must be "
+            f"patient (LPS) millimetres. If they are not, {remedy}. Then title them x_mm_lps, y_mm_lps and z_mm_lps."
+        )
+
+
+def _values(path: Path, rows: Iterator[tuple[int, Row]], header: Row, separator: str | None) -> np.ndarray:
+    columns, points = _columns(header), []
+    labels = [k for k, title in enumerate(header) if _words(title) and _words(title) <= LABELS]
+    titled = max(k for k, title in enumerate(header, 1) if title)
+    doubtful: dict[str, tuple[int, str]] = {}
+    marks: set[str] = set()
+    for line, row in rows:
+        cells = [row[k] if k < len(row) else "" for k in columns]
+        point = [number(cell) for cell in cells]
+        if any(row[len(header) :]) or (separator == "," and any(cell.isdigit() for cell in row[titled:])):
             raise Refusal(f"Line {line} of {path} has more values than columns. With decimal commas, separate by ';'.")
-        cells = [row[k] if k < len(row) else "" for k in map(names.index, "xyz")]
-        try:
-            point = [float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")) for cell in cells]
-        except ValueError:
-            point = [np.nan]
-        if not (np.abs(point) < 1e4).all():
-            raise Refusal(f"Line {line} of {path} is not three positions in mm: {delimiter.join(cells)!r}.")
+        for k in labels:
+            _refuse_foreign(path, line, _words("".join(row[k : k + 1])) & (CELL_UNITS | SYSTEMS))
+        if not all(abs(value) < FARTHEST_MM for value in point):
+            _refuse_foreign(path, line, _words(" ".join(cells)) & (CELL_UNITS | SYSTEMS))
+            if row == header or all(_words(cell) == {"mm"} for cell in cells):
+                continue
+            remedy = "Save it as CSV UTF-8" if NOT_DECODED.search("".join(cells)) else "Give three plain numbers"
+            raise Refusal(
+                f"Line {line} of {path} is not a position within {FARTHEST_MM:.0f} mm: {excerpt(' | '.join(cells))}. "
+                f"{remedy}, or delete the line."
+            )
+        for cell in cells:
+            if found := THOUSANDS.fullmatch(cell):
+                doubtful.setdefault(found[1], (line, cell))
+            else:
+                marks.add(max(",.", key=cell.rfind) if "," in cell or "." in cell else "")
         points.append(point)
+    _check_marks(path, doubtful.items(), marks - {""})
     if not points:
         raise Refusal(f"{path} has a header but no points.")
     return np.array(points)
+
+
+def _check_marks(path: Path, doubtful: Iterable[tuple[str, tuple[int, str]]], marks: set[str]) -> None:
+    """1,234 is a decimal only where the other numbers show that the comma is the file's decimal mark."""
+    for mark, (line, cell) in doubtful:
+        if (marks or {"."}) != {mark}:
+            raise Refusal(
+                f"In line {line} of {path}, the '{mark}' of {cell} could mark decimals or thousands. Write all numbers "
+                "with decimal points, and without thousands marks."
+            )

@@ -1,8 +1,6 @@
 """A breathing trace as a table: which of its columns are the time and the marker's position."""
 
-import csv
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -11,10 +9,10 @@ import numpy as np
 
 from dicomnode.errors import Refusal
 from dicomnode.motion.cycle import Cycle
+from dicomnode.pipelines.typed import number, numbers, rows_of, separator_of
 
 MOST_COLUMNS = 100
 CLOCK = re.compile(r"(?<![\d:])(?:\d{1,2}:)?(\d{1,2}):(\d\d(?:[.,]\d+)?)(?![\d:])")
-GROUPED = re.compile(r"[-+]?\d{1,3}([,.' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 SECONDS = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
     **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 0.001),
@@ -86,29 +84,15 @@ class Column:
         return ("up" in self.words) - ("down" in self.words) if "inhale" in self.words else 0
 
 
-def number(cell: str) -> float:
-    """NaN for anything but a finite number. One comma or point alone is the decimal mark."""
-    cell = cell.replace("\N{MINUS SIGN}", "-").lstrip("'")
-    try:
-        value = float(cell.replace(",", "."))
-    except ValueError:
-        grouped = GROUPED.fullmatch(cell)
-        value = float(cell.replace(grouped[1], "").replace(",", ".")) if grouped else np.nan
-    return value if abs(value) < 1e30 else np.nan
-
-
-def numbers(cells: Iterable[str]) -> np.ndarray:
-    return np.fromiter(map(number, cells), float)
-
-
 def split_rows(lines: list[str]) -> dict[int, list[str]]:
-    """The rows that are not empty, by line number. The delimiter is the first that gives rows of numbers."""
-    for delimiter in "\t;,| ":
-        head = csv.reader(lines[:1000], delimiter=delimiter, skipinitialspace=True)
-        if sum(_numbers_in(row) >= 2 for row in head) >= 10:
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            return {line: cells for line, row in enumerate(reader, 1) if any(cells := [cell.strip() for cell in row])}
-    raise Refusal("The trace has too few rows with a time and a position. Save it as a .vxp, or as a CSV with both.")
+    """The rows that are not empty, by line number. The separator is the first that gives rows of numbers."""
+    separator = separator_of(lines, "\t;,| ", lambda rows: sum(_numbers_in(row) >= 2 for row in rows) >= 10)
+    rows = dict(rows_of(lines, separator, "the trace")) if separator else {}
+    if sum(_numbers_in(row) >= 2 for row in islice(rows.values(), 1000)) < 10:
+        raise Refusal(
+            "The trace has too few rows with a time and a position. Save it as a .vxp, or as a CSV with both."
+        )
+    return rows
 
 
 def csv_cycle(lines: list[str]) -> Cycle:
@@ -131,7 +115,7 @@ def csv_cycle(lines: list[str]) -> Cycle:
 
 
 def _numbers_in(row: list[str]) -> int:
-    return sum(bool(np.isfinite(number(cell.strip())) or CLOCK.search(cell)) for cell in row[:MOST_COLUMNS])
+    return sum(bool(np.isfinite(number(cell)) or CLOCK.search(cell)) for cell in row[:MOST_COLUMNS])
 
 
 def _columns(rows: dict[int, list[str]]) -> list[Column]:

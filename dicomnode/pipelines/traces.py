@@ -3,8 +3,6 @@
 The file's name and its text may identify a patient, so no message quotes either.
 """
 
-import csv
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +11,8 @@ import numpy as np
 
 from dicomnode.errors import Refusal
 from dicomnode.motion.cycle import FEWEST_BREATHS, Cycle
-from dicomnode.pipelines.trace_tables import csv_cycle, number, numbers, split_rows
+from dicomnode.pipelines.trace_tables import csv_cycle, split_rows
+from dicomnode.pipelines.typed import number, numbers, read_lines
 
 LARGEST_BYTES = 20 * 2**20
 USUAL_LAYOUT = "amplitude,phase,timestamp,validflag,ttlin,mark,ttlout"  # version 1.5 ends before ttlout
@@ -23,24 +22,15 @@ PADDING = " \t,;\"'"  # what a spreadsheet adds to a header's lines
 
 def read_trace(path: Path, patient_id: str) -> Cycle:
     """The trace's mean cycle. A .vxp of another patient is refused, unless `patient_id` is empty."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(LARGEST_BYTES + 1)
-        if len(data) > LARGEST_BYTES:
-            raise Refusal(f"The trace is larger than the limit of {LARGEST_BYTES >> 20} MiB. Export a part of it.")
-        # Numbers and keywords are ASCII, so which code page wrote the other bytes does not matter.
-        lines = data.decode(json.detect_encoding(data), "backslashreplace").splitlines()
-        bare = [line.strip(PADDING).lower() for line in lines[:200]]
-        if "[data]" in bare:
-            start = bare.index("[data]")
-            return _vxp_cycle(lines[:start], lines[start + 1 :], patient_id.strip())
-        if "[header]" in bare:
-            raise Refusal("The trace has a .vxp's [Header] but no [Data]. Export it again.")
-        return csv_cycle(lines)
-    except OSError as error:
-        raise Refusal(f"The trace cannot be read: {error.strerror}.") from error
-    except csv.Error as error:
-        raise Refusal(f"The trace is not a .vxp or a CSV: {error}.") from error
+    lines = read_lines(path, "the trace", LARGEST_BYTES)
+    bare = [line.strip(PADDING).lower() for line in lines[:200]]
+    if "[data]" in bare:
+        start = bare.index("[data]") + 1
+        # Blank lines stand in for the header, so that a message counts lines as an editor does.
+        return _vxp_cycle(lines[: start - 1], [""] * start + lines[start:], patient_id.strip())
+    if "[header]" in bare:
+        raise Refusal("The trace has a .vxp's [Header] but no [Data]. Export it again.")
+    return csv_cycle(lines)
 
 
 def _vxp_cycle(head: list[str], body: list[str], patient_id: str) -> Cycle:
