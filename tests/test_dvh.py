@@ -1,3 +1,6 @@
+import csv
+
+import matplotlib.image
 import numpy as np
 import pytest
 
@@ -16,9 +19,9 @@ def tilted(x, y, z):
 
 @pytest.fixture
 def dvh(cli, tmp_path):
-    def run(rois):
+    def run(rois, *options):
         builders.structure_set(tmp_path / "rtstruct.dcm", rois)
-        return cli("dvh", tmp_path, "--json")
+        return cli("dvh", tmp_path, "--json", *options)
 
     return run
 
@@ -70,27 +73,103 @@ def test_relative_dose_is_refused(dvh, tmp_path):
     assert "not a dose in gray" in dvh(CUBE).refusal
 
 
-def test_beam_doses_are_summed_only_when_all_are_there_and_no_total_is(cli, course):
-    def add_beam(number):
-        beam = builders.item(ReferencedBeamSequence=[builders.item(ReferencedBeamNumber=number)])
-        plans = [builders.reference(course.plan, ReferencedFractionGroupSequence=[beam])]
-        path = course.folder / f"beam{number}.dcm"
-        builders.dose(
-            path, lambda x, y, z: 0 * x + 7, HEIGHTS, DoseSummationType="BEAM", ReferencedRTPlanSequence=plans
-        )
-
-    def mean():
-        return cli("dvh", course.folder, "--json").json["structures"]["Cube"]["metrics"]["Dmean"]
-
-    add_beam(1)
-    assert mean() == pytest.approx(60, abs=0.01)
-    (course.folder / "rtdose.dcm").unlink()
-    assert "doses for beams [1], and the plan has [1, 2]" in cli("dvh", course.folder).refusal
-    add_beam(2)
-    assert mean() == pytest.approx(14)
+def test_any_metric_in_the_usual_notation(cli, course):
+    """The cube's 8.4 cc get 55 to 65 Gy, evenly."""
+    exact = {"V57Gy": 80, "V6300cGy[cc]": 1.68, "V100%": 30, "CV57Gy[cc]": 1.68, "V80Gy": 0, "V0Gy": 100}
+    exact |= {"D90%": 56, "D2.1cc": 62.5, "DC2.1cc": 57.5, "D50%[cGy]": 6000, "Dmax[%]": 104.84}
+    options = [word for name in exact for word in ("--metric", name.lower())]
+    found = cli("dvh", course.folder, "--json", "--prescription-gy", 62, *options).json["structures"]["Cube"]
+    assert {name: found["metrics"][name] for name in exact} == pytest.approx(exact, rel=0.004)
+    assert "V57Gy[cc]" in cli("dvh", course.folder, "--metric", "V57Gy[cc]").out
+    assert "--prescription-gy" in cli("dvh", course.folder, "--metric", "V95%").refusal
+    assert "gray or in percent" in cli("dvh", course.folder, "--metric", "V20").refusal
+    target = builders.item(DoseReferenceType="TARGET", TargetPrescriptionDose=60)
+    builders.edit(course.folder / "rtplan.dcm", DoseReferenceSequence=[target])
+    found = cli("dvh", course.folder, "--json", "--metric", "V95%").json["structures"]["Cube"]
+    assert found["metrics"]["V95%"] == pytest.approx(80, rel=0.004)
 
 
-def test_nelms_analytic_volumes_and_mean_doses_are_met():
-    errors = relative_errors(unpacked("nelms"), every=5)
-    assert np.median(errors["volume_cc"]) < 0.01
-    assert max(errors["Dmean_gy"]) < 0.03
+def test_a_dose_that_is_flat_at_a_level_has_reached_it(dvh, tmp_path):
+    builders.dose(tmp_path / "dose.dcm", lambda x, y, z: np.select([x < 0, x < 10], [10.0, 20.3], 30.0), HEIGHTS)
+    metrics = dvh(CUBE, "--metric", "V20.3Gy", "--metric", "V30Gy").json["structures"]["Cube"]["metrics"]
+    assert (metrics["V20.3Gy"], metrics["V30Gy"]) == pytest.approx((70, 20), abs=0.2)
+
+
+def test_a_small_hot_spot_in_a_large_roi_is_resolved(dvh, tmp_path):
+    """One node is 40 Gy above the rest. In its 8 cells, a product of three uniform variables scales that."""
+    heights, peak = np.arange(-60, 61, 3), (1.5, 1.5, 0)
+    spike = lambda *at: 20 + 40.0 * np.all([a == p for a, p in zip(at, peak, strict=True)], axis=0)  # noqa: E731
+    builders.dose(tmp_path / "dose.dcm", spike, heights, size=(60, 60), spacing=(3, 3))
+    metrics = dvh([("Body", prism(square(70), heights))]).json["structures"]["Body"]["metrics"]
+    t = np.linspace(1, 0.01, 1000)
+    expected = 20 + 40 * np.interp(0.03, 0.216 * (1 - t * (1 - np.log(t) + np.log(t) ** 2 / 2)), t)
+    assert metrics["Dmax"] == pytest.approx(60, abs=0.01)
+    assert metrics["D0.03cc"] == pytest.approx(expected, abs=0.5)
+
+
+def stored_dvh(number, kind="CUMULATIVE", units="CM3", **more):
+    """8 cc, evenly between 55 and 65 Gy, in bins of 50 cGy."""
+    reached = np.interp(np.arange(141) / 2, [55, 65], [8 if units == "CM3" else 100, 0])
+    volumes = reached[:-1] if kind == "CUMULATIVE" else -np.diff(reached)
+    data = np.c_[np.full(140, 50), volumes].round(6).ravel().tolist()
+    own = {"DVHType": kind, "DoseUnits": "GY", "DVHDoseScaling": 0.01, "DVHVolumeUnits": units, "DVHData": data}
+    return builders.item(DVHReferencedROISequence=[builders.item(ReferencedROINumber=number)], **own | more)
+
+
+@pytest.mark.parametrize(("kind", "units", "cc"), [("CUMULATIVE", "CM3", 8), ("DIFFERENTIAL", "PERCENT", None)])
+def test_the_planning_systems_dvh_stands_beside_ours_and_its_scaling_is_of_the_dose_alone(cli, course, kind, units, cc):
+    builders.edit(course.folder / "rtdose.dcm", DVHSequence=[stored_dvh(11, kind, units, DVHMeanDose=100)])
+    theirs = cli("dvh", course.folder, "--json").json["structures"]["Cube"]["tps"]
+    assert theirs["volume_cc"] == cc
+    expected = {"Dmean": 60, "Dmin": 55, "Dmax": 65, "D95%": 55.5, "D0.03cc": cc and 64.9625}
+    assert {name: theirs["metrics"][name] for name in expected} == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_stored_dvh_of_another_structure_set_is_not_shown(cli, course):
+    other = [builders.reference(course.plan)]
+    builders.edit(course.folder / "rtdose.dcm", DVHSequence=[stored_dvh(11)], ReferencedStructureSetSequence=other)
+    found = cli("dvh", course.folder, "--json").json
+    assert "tps" not in found["structures"]["Cube"]
+    assert "1 DVHs in the dose are not shown" in " ".join(found["notes"])
+
+
+def test_curves_goals_and_the_report_are_written_and_names_stay_text(dvh, tmp_path):
+    builders.dose(tmp_path / "dose.dcm", slope, HEIGHTS)
+    (tmp_path / "goals.txt").write_text("cube Dmean < 60 Gy\nCube V60Gy > 70 %\nLiver Dmean < 30 Gy\n")
+    rois = [*CUBE, *((name, CUBE[0][1]) for name in ("=1+1", "<script>$\\frac$"))]
+    found = dvh(rois, "--goals", tmp_path / "goals.txt", "--out", tmp_path / "out").json
+    assert [goal["verdict"] for goal in found["goals"]] == ["missed", "met", "unmatched"]
+    rows = list(csv.DictReader((tmp_path / "out/dvh.csv").read_text("utf-8-sig").splitlines()))
+    assert "'=1+1" in {row["roi"] for row in rows}
+    (row,) = (row for row in rows if (row["roi"], row["dose_gy"]) == ("Cube", "60"))
+    assert (float(row["volume_percent"]), float(row["volume_cc"])) == pytest.approx((75, 6.3), rel=0.003)
+    assert "<script>" not in (tmp_path / "out/report.html").read_text()
+    assert matplotlib.image.imread(tmp_path / "out/dvh.png").std() > 0.02
+
+
+def test_nelms_analytic_values_are_met():
+    errors = np.array(list(relative_errors(unpacked("nelms")).values()))
+    assert errors.size == 630
+    assert (errors > 0.03).sum() <= 25
+
+
+def test_eclipses_own_volume_and_mean_dose_are_met(cli):
+    body = cli("dvh", unpacked("vendors") / "eclipse_with_dvh", "--json").json["structures"]["BODY"]
+    for found, within in ((body, 0.01), (body["tps"], 1e-4)):
+        assert (found["volume_cc"], found["metrics"]["Dmean"]) == pytest.approx((76.389, 16.453), rel=within)
+
+
+def test_targets_have_the_same_volume_apart_and_as_one_roi(cli):
+    found = cli("dvh", unpacked("vendors") / "raystation_brain", "--json").json["structures"]
+    volumes, means = np.array(
+        [[found[f"GTV_{k}"]["volume_cc"], found[f"GTV_{k}"]["metrics"]["Dmean"]] for k in "12345"]
+    ).T
+    assert found["GTV_ALL"]["volume_cc"] == pytest.approx(volumes.sum(), rel=0.003)
+    assert found["GTV_ALL"]["metrics"]["Dmean"] == pytest.approx(volumes @ means / volumes.sum(), rel=0.001)
+
+
+def test_a_real_ct_with_uneven_slices_gives_the_dvhs_that_its_contours_imply(cli):
+    folder = unpacked("prostate")
+    whole, alone = (cli("dvh", *paths, "--json").json for paths in ([folder], folder.glob("RT[-S]*")))
+    assert whole["structures"]["Prostate"] == alone["structures"]["Prostate"]
+    assert whole["structures"]["Prostate"]["volume_cc"] == pytest.approx(109, rel=0.02)

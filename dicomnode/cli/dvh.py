@@ -1,35 +1,77 @@
 """The `dvh` command."""
 
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table, progress_bar
 from dicomnode.dicom.collection import Collection
+from dicomnode.dicom.dose_pairs import Choice, link_pair
 from dicomnode.dicom.inputs import read_inputs
+from dicomnode.pipelines.dvh import SHOWN, histograms
+from dicomnode.pipelines.protocol import read_goals
 from dicomnode.pipelines.settings import Settings
+from dicomnode.pipelines.staging import staged
 
-SHOWN = ("Dmean", "Dmin", "Dmax", "D98%", "D95%", "D50%", "D2%", "D0.03cc")
+NAMED = "LABEL|UID"
 
 
 def dvh(
     inputs: options.Inputs,
+    metric: options.Metrics = None,
+    goals: Annotated[
+        Path | None, Option(metavar="FILE", help="Clinical goals to judge, one a line: Parotid_L Dmean < 26 Gy.")
+    ] = None,
+    prescription_gy: options.PrescriptionGy = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new folder for the curves as CSV and as a plot, and a report.")
+    ] = None,
+    plan: Annotated[str | None, Option(metavar=NAMED, help="The plan, or the dose, where there are several.")] = None,
+    structures: Annotated[str | None, Option(metavar=NAMED, help="The structure set. Default: the plan's.")] = None,
+    registration: Annotated[
+        list[str] | None, Option(metavar=NAMED, help="Use only this REG to reach the dose's frame. Repeatable.")
+    ] = None,
     json: options.Json = False,
     device: options.OnDevice = "auto",
     seed: options.Seed = 0,
 ) -> None:
-    """Print DVH metrics, in gray, for a structure set and a dose.
+    """Print DVH metrics for a structure set and a dose, beside the planning system's own.
 
-    Example: dicomnode dvh rtstruct.dcm rtdose.dcm --json
+    Example: dicomnode dvh rtstruct.dcm rtdose.dcm --metric V20Gy --out dvhs
     """
-    from dicomnode.pipelines.dvh import dvh_metrics
-
-    with options.scratch_folder() as scratch, progress_bar() as progress:
+    settings = Settings.checked(metrics=metric or (), prescription_gy=prescription_gy, device=device, seed=seed)
+    protocol = read_goals(goals) if goals else []
+    with (
+        options.scratch_folder() as scratch,
+        staged(out) if out else nullcontext() as folder,
+        progress_bar() as progress,
+    ):
         collection = Collection(read_inputs(inputs, scratch).require_readable())
-        found = dvh_metrics(collection, Settings.checked(device=device, seed=seed), progress)
+        pair = link_pair(collection, Choice(plan, structures, registration or ()))
+        result = histograms(collection, pair, settings, protocol, progress)
+        if folder:
+            from dicomnode.report.folder import write_result
+
+            write_result(result, folder)
     if json:
-        print_json(found)
+        print_json(result.summary)
         return
-    rows = [
-        [name, roi["volume_cc"], roi["coverage"], *(roi["metrics"][metric] for metric in SHOWN)]
-        for name, roi in found["structures"].items()
-    ]
-    print_table(["ROI", "cc", "Coverage", *SHOWN], rows)
-    print_notes(found["notes"])
+    _print(result.summary, list(dict.fromkeys([*SHOWN, *settings.metrics])))
+    if out:
+        print(f"Report: {out / 'report.html'}")
+
+
+def _print(summary: dict[str, Any], shown: list[str]) -> None:
+    rows = []
+    for name, roi in summary["structures"].items():
+        rows.append([name, roi["volume_cc"], roi["coverage"], *map(roi["metrics"].get, shown)])
+        if tps := roi.get("tps"):
+            rows.append(["  in the RTDOSE", tps["volume_cc"], "", *map(tps["metrics"].get, shown)])
+    print_table(["ROI", "cc", "Coverage", *shown], rows)
+    if summary["goals"]:
+        judged = [[goal[key] for key in ("goal", "value", "verdict", "reason")] for goal in summary["goals"]]
+        print_table(["Goal", "Value", "Verdict", "Reason"], judged)
+    print_notes(summary["notes"])

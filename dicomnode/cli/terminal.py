@@ -23,7 +23,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*(Column(name, overflow="fold") for name in columns), box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(*(Column(Text(name), overflow="fold") for name in columns), box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
     console = Console()

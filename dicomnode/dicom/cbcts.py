@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from dicomnode.dicom.chains import Chain
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of, is_online, listed_by, listing
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.planning import doses_by_plan
 from dicomnode.dicom.matches import couch_match
-from dicomnode.dicom.summation import PlanDose
+from dicomnode.dicom.planning import doses_by_plan
 from dicomnode.dicom.recalculated import Recalculated, check_none_is_stranded, doses_by_scan, recalculated_on
 from dicomnode.dicom.series import Series, day_of
+from dicomnode.dicom.summation import PlanDose
 from dicomnode.errors import Refusal
 
 LONGEST_BREAK_DAYS = 90

@@ -10,11 +10,11 @@ from dicomnode.dicom.cbcts import LONGEST_BREAK_DAYS, DailyImage, daily_images, 
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, listing
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.planning import structure_set_of
-from dicomnode.dicom.summation import PlanDose, plan_dose
 from dicomnode.dicom.radiation import radiation_of, why_no_static_cloud
 from dicomnode.dicom.records import OtherPlans, completed_fractions, numbered, treatments, without_other_plans
 from dicomnode.dicom.replans import Claim, Plan, cbcts_of, check_decided, claims_on_cbcts, plans_in
 from dicomnode.dicom.series import Series, day_of
+from dicomnode.dicom.summation import PlanDose, plan_dose
 from dicomnode.errors import Refusal, Waiting
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 
 from dicomnode.dicom.collection import Collection, check_same_patient, frames_of, is_online, listing
 from dicomnode.dicom.header import Header
@@ -49,27 +50,37 @@ def referenced_sets(collection: Collection, dose: Header) -> list[Header]:
     return [found for uid in wanted if (found := collection.by_uid.get(uid)) and found.kind == "RTSTRUCT"]
 
 
-def structure_set_of(collection: Collection, dose: PlanDose, exactly: bool) -> tuple[Header, list[str]]:
+def structure_set_of(
+    collection: Collection, dose: PlanDose, exactly: bool, joined: Container[str] = ()
+) -> tuple[Header, list[str]]:
     """The set that the plan or the dose references, or else the only one in the dose's frame. With notes.
 
-    With `exactly`, no other set stands in for one that is referenced and absent.
+    With `exactly`, no other set stands in for one that is referenced and absent. One in a frame that REGs have
+    `joined` to the dose's will do where the dose's frame has none.
     """
     exactly = exactly or dose.first.ours  # it lies on the planning anatomy, and our other sets are deformed
     wanted = [*(dose.plan.structure_sets if dose.plan else []), *dose.first.structure_sets]
     found, notes = [collection.by_uid[uid] for uid in wanted if uid in collection.by_uid][:1], []
     if not found and not (wanted and exactly):
-        found = [h for h in collection.of_kind("RTSTRUCT") if h.frame == dose.first.frame and h.detail["volumes"]]
+        drawn = [h for h in collection.of_kind("RTSTRUCT") if h.detail["volumes"]]
+        found = [h for h in drawn if h.frame == dose.first.frame] or [h for h in drawn if h.frame in joined]
         found = [h for h in found if not h.ours] or ([] if exactly else found)
         on_cbct = {series.uid for series in collection.cbcts()}
         found = [h for h in found if not (exactly and on_cbct & set(h.detail["series"]))]
         notes = ["The structure set was linked to the dose by its frame of reference alone."]
     if not found:
         which = f"that the plan references ({wanted[0]})" if wanted and exactly else "in the dose's frame of reference"
-        raise Refusal(f"The structure set {which} is missing. Send it.")
+        others = (
+            "" if exactly or not collection.of_kind("RTSTRUCT") else ", or a REG to the frame of the one that is here"
+        )
+        raise Refusal(f"The structure set {which} is missing. Send it{others}.")
     if len(found) > 1:
         raise Refusal(f"Several structure sets could belong to the dose: {listing(found)}. Send the plan, or only one.")
-    if found[0].kind != "RTSTRUCT" or found[0].frame != dose.first.frame:
-        raise Refusal(f"{found[0].name} and {dose.first.name} are in different frames of reference.")
+    if found[0].kind != "RTSTRUCT" or (found[0].frame != dose.first.frame and found[0].frame not in joined):
+        raise Refusal(
+            f"{found[0].name} and {dose.first.name} are in different frames of reference. Send the dose's own "
+            "structure set" + ("." if exactly else ", or a REG that joins them.")
+        )
     return found[0], notes + check_same_patient([dose.first, found[0]])
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of, listing
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.planning import recalculated_doses, referenced_sets
-from dicomnode.dicom.summation import TOTALS, PlanDose, distinct, plan_dose
 from dicomnode.dicom.series import Series
+from dicomnode.dicom.summation import TOTALS, PlanDose, distinct, plan_dose
 from dicomnode.errors import Refusal
 
 

@@ -19,7 +19,7 @@ POINTS = 2000
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """Each row is the dose at the volumes of CURVE, then the named metrics. One that the ROI is too small for is NaN."""
+    """Each row is the dose at the volumes of CURVE, then the named metrics. NaN where the ROI is too small."""
 
     likely: Dvh
     rows: dict[str, np.ndarray]  # planned and likely; the 95% interval, low and high; the envelope, min and max

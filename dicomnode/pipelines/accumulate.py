@@ -27,9 +27,9 @@ from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.cases import AccumulationCase
 from dicomnode.pipelines.comparison import Comparison
-from dicomnode.pipelines.dose_scale import scale_doubt
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_objects import extra_objects
+from dicomnode.pipelines.dose_scale import scale_doubt
 from dicomnode.pipelines.dose_tables import structure_table
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import check_recalculated, read_recalculated, register_fraction

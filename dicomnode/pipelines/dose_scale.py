@@ -17,8 +17,8 @@ def scale_doubt(dose: PlanDose, peak_gy: float, fractions: int, prescription: Pr
         whole = fractions > 2 and bool(prescription.targets_gy) and peak_gy > 0.9 * max(totals)
         if whole or peak_gy > MOST_GY:
             return f"{said} one session, yet its maximum of {peak_gy:.3g} Gy is that of all {fractions} fractions."
-    elif (totals and peak_gy < 0.7 * min(totals) and peak_gy * fractions < 3 * max(totals)) or (
-        not totals and peak_gy < LEAST_GY * fractions
+    elif all(peak_gy < 0.7 * total for total in totals) and peak_gy < max(
+        [LEAST_GY * fractions, *(3 * total / fractions for total in totals)]
     ):
         stated = f", and the plan gives {min(totals):.3g} Gy" if totals else ""
         return f"{said} all {fractions} fractions, yet its maximum is only {peak_gy:.3g} Gy{stated}."

@@ -1,52 +1,119 @@
-"""DVH metrics for a structure set and a dose."""
+"""DVHs of a structure set in a dose."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from dicomnode.dicom.collection import Collection, Waivers, listing
-from dicomnode.dicom.planning import doses_by_plan, plan_dose, structure_set_of
+from dicomnode.dicom.collection import Collection
+from dicomnode.dicom.dose_pairs import DosePair
+from dicomnode.dicom.reg import read_chain
 from dicomnode.dicom.rtdose import read_dose
+from dicomnode.dicom.rtplan import read_prescription
 from dicomnode.dicom.rtstruct import read_structures
-from dicomnode.dose.dvh import Region
-from dicomnode.dose.metrics import STANDARD
+from dicomnode.dicom.stored_dvhs import StoredDvh, stored_dvhs
+from dicomnode.dose.dvh import Asked, Dvh, Region
 from dicomnode.errors import Refusal
+from dicomnode.geometry.structure import Structure
+from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.devices import choose_device
-from dicomnode.pipelines.result import rounded
+from dicomnode.pipelines.dose_scale import scale_doubt
+from dicomnode.pipelines.goals import WHOLE, Goal, judge
+from dicomnode.pipelines.result import Result, provenance, rounded
 from dicomnode.pipelines.settings import Progress, Settings, no_progress
 
+SHOWN = ("Dmean", "Dmin", "Dmax", "D98%", "D95%", "D50%", "D2%", "D0.03cc")  # in tables, beside those asked for
 
-def dvh_metrics(collection: Collection, settings: Settings, progress: Progress = no_progress) -> dict[str, Any]:
-    groups = list(doses_by_plan(collection, ours=True).values())
-    if not groups:
-        raise Refusal("The input has no RTDOSE with a dose grid. Give one, with its structure set.")
-    if len(groups) > 1:
-        raise Refusal(f"The input has doses of several plans: {listing(g[0] for g in groups)}. Give one at a time.")
-    chosen = plan_dose(collection, groups[0])
-    structure_set, notes = structure_set_of(collection, chosen, exactly=False)
-    collection.check_undisputed([*chosen.parts, structure_set], Waivers())
-    ct = collection.series_of(structure_set)
-    if ct:
-        notes += collection.check_whole(ct, structure_set.detail["images"], structure_set, Waivers(True))
-    if chosen.first.detail["summation"] == "FRACTION_SESSION":
-        notes.append("This is the dose of one session, not of the course.")
-    if chosen.first.detail["type"] == "EFFECTIVE":
-        notes.append("This dose is biologically weighted.")
 
-    dose = read_dose(chosen.parts).to(choose_device(settings.device))
-    structures = read_structures(structure_set, ct.z if ct else None)
-    found: dict[str, Any] = {}
-    for done, structure in enumerate(structures):
-        progress("Computing DVHs", done / len(structures))
-        if not structure.has_volume:
-            if structure.planes:
-                notes.append(f"'{structure.name}' has one contour and no known slice spacing. Add the CT.")
+@dataclass(frozen=True, eq=False)
+class Histograms(Result):
+    curves: dict[str, Dvh]  # of each ROI with some part in the dose grid
+    stored: dict[str, StoredDvh]
+
+
+def histograms(
+    collection: Collection,
+    pair: DosePair,
+    settings: Settings,
+    goals: Sequence[Goal] = (),
+    progress: Progress = no_progress,
+) -> Histograms:
+    plan, prescription = pair.dose.plan, read_prescription(pair.dose.plan)
+    of_the_course = not (pair.dose.per_session or pair.dose.of_several_plans)
+    asked = Asked.also(
+        settings.metrics, settings.prescription_gy or (prescription.single_gy if of_the_course else None)
+    )
+    for metric in asked.metrics:
+        metric.gray_per_unit(asked.prescription_gy)  # refuses before the work, and not after it
+    dose = read_dose(pair.dose.parts).to(choose_device(settings.device))
+    fractions = sum(plan.detail["fractions"]) if plan and not pair.dose.of_several_plans else 0
+    doubt = scale_doubt(pair.dose, float(dose.values.max()), fractions, prescription)
+    if goals and (doubt or pair.dose.per_session):
+        raise Refusal(f"{doubt or 'This is the dose of one session.'} Goals need the dose of the whole course.")
+    structures = read_structures(pair.structure_set, pair.ct.z if pair.ct else None)
+    notes = [*([doubt] if doubt else []), *pair.notes, *_on_the_dose(pair), *_on_the_rois(structures)]
+    by_number, on_stored = stored_dvhs(collection, pair)
+    to_dose = read_chain(pair.chain) if pair.chain else None
+
+    table, curves, stored = dict[str, Any](), {}, {}
+    rois: dict[str, tuple[Dvh | None, float]] = {structure.name: (None, 0.0) for structure in structures}
+    count = len(structures)
+    while structures:  # each one's solid is freed once it is done
+        progress("Computing DVHs", 1 - len(structures) / count)
+        if not (structure := structures.pop(0)).has_volume:
             continue
-        region = Region.of(structure, dose)
-        dvh = region.dvh(dose) if region.coverage else None
-        found[structure.name] = {
+        name, region = structure.name, Region.of(structure, dose, to_dose)
+        if region.coverage:
+            curves[name] = region.dvh(dose)
+        rois[name], values = (curves.get(name), region.coverage), curves[name].metrics(asked) if name in curves else {}
+        table[name] = {
             "volume_cc": rounded(region.volume_cc),
             "coverage": rounded(region.coverage),
-            "metrics": {metric.name: rounded(dvh.metric(metric) if dvh else None) for metric in STANDARD},
+            "metrics": {metric.name: rounded(values.get(metric.name)) for metric in asked.metrics},
         }
-    if any(entry["coverage"] < 0.999 for entry in found.values()):
-        notes.append("Where coverage is below 1, the metrics are of the part inside the dose grid alone.")
-    return {"structures": found, "notes": notes}
+        if structure.number in by_number:
+            stored[name] = by_number[structure.number]
+            table[name]["tps"] = _stored_row(stored[name], asked)
+    shown = Asked((*asked.metrics, *(goal.metric for goal in goals)), asked.prescription_gy)
+    notes += [*on_stored, *dose_notes.on_metrics(shown)]
+    if any(entry["coverage"] < WHOLE for entry in table.values()):
+        reach = " and the registration" if any(link.is_deformable for link in pair.chain) else ""
+        notes.append(f"Where coverage is below 1, the metrics are of the part inside the dose grid{reach} alone.")
+    summary = provenance("dvh", settings.of("dvh"), dose.device.type, pair.inputs) | {
+        "prescription_gy": asked.prescription_gy,
+        "structures": table,
+        "goals": judge(goals, rois, asked.prescription_gy),
+        "notes": notes,
+    }
+    return Histograms(summary, pair.dose.first, [], None, curves, stored)
+
+
+def _stored_row(stored: StoredDvh, asked: Asked) -> dict[str, Any]:
+    values = stored.dvh.metrics(asked)
+    known = {metric.name: stored.in_cc or "cc" not in (metric.of, metric.unit) for metric in asked.metrics}
+    return {
+        "volume_cc": rounded(float(stored.dvh.volume_cc[0])) if stored.in_cc else None,
+        "metrics": {name: rounded(value) if known[name] else None for name, value in values.items()},
+    }
+
+
+def _on_the_dose(pair: DosePair) -> Iterator[str]:
+    dose = pair.dose
+    if len(dose.parts) > 1:
+        yield f"This is the sum of {len(dose.parts)} {dose.first.detail['summation']} doses."
+    if dose.per_session:
+        yield "This is the dose of one session, not of the course."
+    if dose.of_several_plans:
+        yield "This is the dose of several plans together."
+    if dose.first.detail["summation"] == "FRACTION" and dose.plan is None:
+        yield "This is the dose of one fraction group. Add the plan to see that it has no other."
+    if dose.first.detail["type"] == "EFFECTIVE":
+        yield "This dose is biologically weighted."
+
+
+def _on_the_rois(structures: Sequence[Structure]) -> Iterator[str]:
+    for structure in structures:
+        if structure.planes and not structure.has_volume:
+            yield f"'{structure.name}' has one contour and no known slice spacing. Add the CT."
+    if empty := [f"'{s.name}'" for s in structures if not s.planes and not len(s.points)]:
+        yield f"No closed contours, and so no DVH: {', '.join(empty)}."
+    yield from dose_notes.on_contours(structures)

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from dicomnode.dicom.chains import Chain
-from dicomnode.dicom.matches import couch_match
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.inputs import read_inputs
+from dicomnode.dicom.matches import couch_match
 from dicomnode.dicom.reg import read_rigid
 from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.dicom.series import Series

@@ -106,6 +106,7 @@ _PARAMETERS = {
     "synthesize": {*AMPLITUDES, "diaphragm_per_surface", "input_state", "phases", "model", "targets"},
     "accumulate": {"fractions", "delivered", "spread_evenly", "alpha_beta", *ADDITIONS, *_REGISTRATION},
     "register": _REGISTRATION,
+    "dvh": {"metrics", "prescription_gy"},
 }
 
 

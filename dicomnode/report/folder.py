@@ -7,10 +7,12 @@ from typing import Any
 
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import dvh_table
+from dicomnode.pipelines.dvh import Histograms
 from dicomnode.pipelines.image_files import write_field
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.staging import save_object, write_whole
+from dicomnode.report import dvh_curves
 from dicomnode.report.html import render, templates
 
 
@@ -27,8 +29,12 @@ def write_result(result: Result, folder: Path) -> None:
             table.writerow(result.points[0])
             table.writerows([f"{value:.7g}" for value in row.values()] for row in result.points)
     if isinstance(result, DeliveredDose):
-        curves = json.dumps(dvh_table(result.course.outcomes), ensure_ascii=False, allow_nan=False)
-        (folder / "dvh.json").write_text(curves + "\n", encoding="utf-8")
+        bands = json.dumps(dvh_table(result.course.outcomes), ensure_ascii=False, allow_nan=False)
+        (folder / "dvh.json").write_text(bands + "\n", encoding="utf-8")
+    if isinstance(result, DeliveredDose | Histograms):
+        curves = dvh_curves.curves_of(result)
+        dvh_curves.write_table(curves, folder / "dvh.csv")
+        dvh_curves.plot(curves).savefig(folder / "dvh.png", dpi=100)
     if isinstance(result, Registration):
         write_field(result.alignment.field.then(result.alignment.to_scan), folder / "field.mha")
 
