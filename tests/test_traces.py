@@ -1,10 +1,13 @@
 """Breathing traces. The expected values are those of the formulas that make the traces."""
 
 import json
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dicomnode.errors import Refusal
 from dicomnode.motion.cycle import Cycle
@@ -219,6 +222,9 @@ def read(tmp_path):
         ("Time\tPhase\tResp\r\ns\trad\tmm", "{t}\t{phase}\t{a}", ",", "utf-16"),
         ('"t","belt"', '"{t}","{a}"', ",", "utf-8"),
         ("frame,clock,pulse,position", "{n},{clock},{cm},{a}", ".", "utf-8"),
+        ("sep=;\r\nt;belt", "{t};{a}", ",", "utf-8-sig"),
+        ("t|belt", "{t}|{a}", ".", "utf-16-le"),
+        ("呼吸　波形\r\ntime,resp", "{t},{a}", ".", "cp932"),
         ("Frame;Timestamp;x;y;z", "{n};{ms};-490;4;{a}", ",", "utf-8"),
     ],
 )
@@ -254,6 +260,8 @@ def test_flags_blanks_and_trailing_zeros_are_left_out(read):
         (table("time,amplitude", "{t},{a}").replace(".", ","), "Line 2 .* decimal commas"),
         (table("time_s,amplitude", "{ms},{a}"), "40 s apart"),
         (table("time,amplitude,frame", "{t},{a} mm,{n}"), "Column 2 .* not plain numbers"),
+        (table("time,amplitude", "{t},{a}").replace("\n90.00,", '\n90.00,"'), "Line 2252 .* quotation"),
+        (b"PK\x03\x04", "workbook"),
         ("[Header]\nVersion=1.6\n", r"no \[Data\]"),
     ],
     ids=lambda value: value if len(value) < 30 else "",
@@ -261,6 +269,18 @@ def test_flags_blanks_and_trailing_zeros_are_left_out(read):
 def test_an_unclear_file_is_refused_with_the_cause(read, content, cause):
     with pytest.raises(Refusal, match=cause):
         read(content)
+
+
+def test_a_coordinate_without_numbers_is_noted(read):
+    assert "no numbers in columns 4" in read(table("t,x,y,z", "{t},{a},1,")).notes[0]
+
+
+@given(st.lists(st.text('0123456789.,;:\t "-eZ', max_size=12), max_size=4), st.sampled_from(["", "[Data]", "t,x,y"]))
+def test_any_rows_give_a_cycle_or_a_refusal(tmp_path_factory, rows, header):
+    path = tmp_path_factory.getbasetemp() / "trace.csv"
+    path.write_text("\n".join([header, *rows, *(f"{k},{row}" for k in range(15) for row in rows)]))
+    with suppress(Refusal):
+        assert read_trace(path, "").facts["breaths_used"] >= 5
 
 
 def test_a_missing_or_oversized_file_is_refused(read, tmp_path):

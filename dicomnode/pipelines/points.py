@@ -12,11 +12,13 @@ from dicomnode.pipelines.typed import NOT_DECODED, Row, excerpt, number, read_li
 LARGEST_BYTES = 50 * 2**20
 FARTHEST_MM = 1e4
 AXES = {"x", "y", "z"}
-OURS = {"mm", "lps", "in", "pos", "position", "coord", "coordinate"}  # words that an axis's title may add
+OURS = {"mm", "lps", "pos", "position", "coord", "coordinate"}  # words that an axis's title may add
 UNITS = {"cm", "centimetres", "centimeters", "metres", "meters", "inch", "inches", "voxels", "pixels"}
 SYSTEMS = {"ras", "las", "lpi", "rai", "rps", "iec", "ijk"}
 CELL_UNITS = UNITS | {"m", "voxel", "pixel", "px"}  # too common in a title's prose
 LABELS = {"unit", "units", "coordinate", "coordinates", "coordinatesystem", "system", "space", "frame", "orientation"}
+TOTALS = {"total", "totals", "sum", "summe", "grand total"}
+PLAIN = re.compile(r"#?[\w\s()\[\]/,.]*")  # -x and x' are other things than x
 THOUSANDS = re.compile(r"\W?[1-9]([.,])\d{3}")  # more thousands than that are no position
 
 
@@ -24,7 +26,8 @@ def read_points(path: Path) -> np.ndarray:
     """(n, 3) LPS millimetres from the columns headed x, y and z. Rows above that header are a title."""
     lines = read_lines(path, str(path), LARGEST_BYTES)
     separator = separator_of(lines, ",;\t|", lambda rows: any(map(_is_header, rows)))
-    rows, titles = rows_of(lines, separator, str(path)) if separator else iter(()), []
+    rows = rows_of(lines, separator, str(path)) if separator else iter(())
+    titles: list[tuple[int, str]] = []
     for line, row in rows:
         if _is_header(row):
             _check_header(path, titles, line, row)
@@ -37,24 +40,29 @@ def read_points(path: Path) -> np.ndarray:
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", re.sub(r"(?i)^([xyz])(?=[mc]m)", r"\1 ", text).lower()))
+    return set(re.findall(r"[^\W_]+", re.sub(r"^([xyz])(?=[mc]m)|\bin (?=\w)", r"\1 ", text.lower())))
 
 
-def _columns(row: Row, beside: set[str] = OURS) -> list[int]:
+def _columns(row: Row, beside: set[str]) -> list[int]:
     """Of x, y and z, or none."""
-    named = [_words(cell) - beside for cell in row]
+    named = [_words(cell) - beside if PLAIN.fullmatch(cell) else set() for cell in row]
     return [named.index({axis}) for axis in "xyz"] if all(named.count({axis}) == 1 for axis in AXES) else []
 
 
+def _axes(row: Row) -> list[int]:
+    return _columns(row, {"mm", "lps"}) or _columns(row, OURS)
+
+
 def _is_header(row: Row) -> bool:
-    return len(row) >= 3 and bool(_columns(row) or _columns(row, OURS | CELL_UNITS | SYSTEMS))
+    has_axes = set("".join(row).lower()) >= AXES  # a quick no for the rows of a large file without a header
+    return has_axes and bool(_axes(row) or _columns(row, OURS | CELL_UNITS | SYSTEMS))
 
 
 def _check_header(path: Path, titles: list[tuple[int, str]], line: int, header: Row) -> None:
     """What the axes' own titles say outweighs a title row, and another column may have its own unit."""
-    if not _columns(header):
+    if not _axes(header):
         _refuse_foreign(path, line, _words(" ".join(header)) & (CELL_UNITS | SYSTEMS))
-    said = set.intersection(*(_words(header[k]) for k in _columns(header)))
+    said = set.intersection(*(_words(header[k]) for k in _axes(header)))
     foreign = (set() if "mm" in said else UNITS) | (set() if "lps" in said else SYSTEMS)
     for cell in header:
         if _words(cell) <= LABELS | OURS | foreign:
@@ -76,7 +84,8 @@ def _refuse_foreign(path: Path, line: int, words: set[str]) -> None:
 
 
 def _values(path: Path, rows: Iterator[tuple[int, Row]], header: Row, separator: str | None) -> np.ndarray:
-    columns, points = _columns(header), []
+    columns = _axes(header)
+    points: list[list[float]] = []
     labels = [k for k, title in enumerate(header) if _words(title) and _words(title) <= LABELS]
     titled = max(k for k, title in enumerate(header, 1) if title)
     doubtful: dict[str, tuple[int, str]] = {}
@@ -94,7 +103,7 @@ def _values(path: Path, rows: Iterator[tuple[int, Row]], header: Row, separator:
                 continue
             remedy = "Save it as CSV UTF-8" if NOT_DECODED.search("".join(cells)) else "Give three plain numbers"
             raise Refusal(
-                f"Line {line} of {path} is not a position within {FARTHEST_MM:.0f} mm: {excerpt(' | '.join(cells))}. "
+                f"Line {line} of {path} is not a position within {FARTHEST_MM:.0f} mm: {excerpt(' | '.join(row))}. "
                 f"{remedy}, or delete the line."
             )
         for cell in cells:
@@ -102,6 +111,8 @@ def _values(path: Path, rows: Iterator[tuple[int, Row]], header: Row, separator:
                 doubtful.setdefault(found[1], (line, cell))
             else:
                 marks.add(max(",.", key=cell.rfind) if "," in cell or "." in cell else "")
+        if len(points) > 1 and not TOTALS.isdisjoint(map(str.lower, row)):
+            raise Refusal(f"Line {line} of {path} is a total and not a point. Delete it, or rename the point.")
         points.append(point)
     _check_marks(path, doubtful.items(), marks - {""})
     if not points:

@@ -41,7 +41,8 @@ _METRIC = re.compile(
     re.IGNORECASE,
 )
 _LIMIT = re.compile(
-    rf"\s*(?P<number>\d*[.,]?\d+)(?:\s?(?P<unit>{_UNIT})(?:\t(?P=unit))?)?(?:\s?#.*|\t(?P<rest>.*))?",
+    rf"\s*(?P<number>\d*[.,]?\d+|\d ?\d{{3}}(?:[.,]\d+)?)"
+    rf"(?:\s?(?P<unit>{_UNIT})(?:\t(?P=unit))?)?(?:\s?#.*|\t(?P<rest>.*))?",
     re.IGNORECASE,
 )
 _COMMENT = re.compile(r"#(?!\d|N/A|[A-Z/0]+[!?])")  # neither a row's number nor a spreadsheet's error
@@ -70,6 +71,8 @@ def read_goals(path: Path) -> list[Goal]:
         try:
             if len(text) > LONGEST_ROW:
                 raise Refusal(f"It is longer than the limit of {LONGEST_ROW} characters. Give one goal a line.")
+            if _score([inner] for cell in cells for inner in cell.split("\n")[1:] if _RELATION.search(inner)):
+                raise Refusal("A cell or a quotation holds another goal on a later line. Give that a row of its own.")
             if found := _header(cells):
                 header = found
             elif not _COMMENT.match(text) and (goals or header or not _is_title(text)):
@@ -189,7 +192,7 @@ def _from_parts(roi: str, metric: re.Match[str], relation: str, limit: re.Match[
         raise Refusal(f"Its limit has {'two units' if units else 'no unit'}. Give one of Gy, cGy, % and cc.")
     _check_rest(rest)
     parsed = Metric.parse(metric[0]).in_unit(units.pop())
-    value = amount(limit["number"], parsed.unit)
+    value = amount(limit["number"].replace(" ", ""), parsed.unit)
     if parsed.is_volume and parsed.unit == "%" and value > 100:
         raise Refusal("Its limit is more than the whole volume. Give at most 100%, or give it in cc.")
     return Goal(names, parsed, relation, value)

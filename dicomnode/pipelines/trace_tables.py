@@ -90,7 +90,8 @@ def split_rows(lines: list[str]) -> dict[int, list[str]]:
     rows = dict(rows_of(lines, separator, "the trace")) if separator else {}
     if sum(_numbers_in(row) >= 2 for row in islice(rows.values(), 1000)) < 10:
         raise Refusal(
-            "The trace has too few rows with a time and a position. Save it as a .vxp, or as a CSV with both."
+            "The trace has too few rows with a time and a position. Save it as a .vxp, or as a CSV with both as plain "
+            "numbers, without units."
         )
     return rows
 
@@ -111,6 +112,8 @@ def csv_cycle(lines: list[str]) -> Cycle:
     used = {"format": "csv", "time_column": time.place, "position_columns": [column.place for column in signals]}
     assumed = len(signals) > 1 and not signals[0].title
     notes = [f"The trace's {_named(signals)} have no titles and were taken as one marker's x, y and z."] * assumed
+    if empty := [column for column in columns if column.words & AXES and not np.isfinite(column.values).any()]:
+        notes.append(f"The trace has no numbers in {_named(empty)}. Check that the breathing is in the others.")
     return replace(cycle, facts=cycle.facts | used, notes=(*notes, *cycle.notes))
 
 
