@@ -28,7 +28,7 @@ def _host(host: str) -> str:
     return host.strip()
 
 
-def _keywords(tags: Annotated[dict[str, str], AfterValidator(_keywords)]) -> dict[str, str]:
+def _keywords(tags: dict[str, str]) -> dict[str, str]:
     known = {keyword.lower(): keyword for keyword in keyword_dict if keyword}
     if unknown := [keyword for keyword in tags if keyword.lower() not in known]:
         raise ValueError(f"{unknown[0]} is not a DICOM keyword{nearest(unknown[0], known.values())}")
