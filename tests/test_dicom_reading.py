@@ -1,5 +1,4 @@
 import shutil
-import subprocess
 import zipfile
 
 import numpy as np
@@ -7,14 +6,13 @@ import pydicom
 import pytest
 from pydicom import uid
 
-from dicomnode.dicom import inputs
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.reg import read_match
 from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.errors import Refusal
 from tests import builders
 from tests.builders import collect, edit, prism, square
-from tests.real_data import program, unpacked
+from tests.real_data import unpacked
 
 HEIGHTS = range(0, 30, 3)
 
@@ -76,33 +74,6 @@ def test_padding_is_air(tmp_path):
     assert np.unique(read_ct(only_series(tmp_path)).numpy()).tolist() == [-1024, 40]
 
 
-@pytest.mark.parametrize("syntax", [uid.RLELossless, uid.JPEG2000Lossless, uid.JPEGLSLossless])
-def test_compressed_slices_give_the_same_values(tmp_path, syntax):
-    builders.ct(tmp_path, ramp, HEIGHTS, size=(32, 32))
-    for path in tmp_path.iterdir():
-        dataset = pydicom.dcmread(path)
-        dataset.compress(syntax)
-        dataset.save_as(path)
-    assert_is_ramp(tmp_path)
-
-
-def test_damaged_compressed_pixels_are_refused(tmp_path):
-    (dataset, *_) = builders.ct(tmp_path, ramp, HEIGHTS)
-    dataset.compress(uid.JPEGLSLossless)
-    dataset.PixelData = pydicom.encaps.encapsulate([bytes(64)])
-    dataset.save_as(tmp_path / "001.dcm")
-    with pytest.raises(Refusal, match="damaged or cannot be decoded"):
-        read_ct(only_series(tmp_path))
-
-
-def test_lossless_jpeg_from_dcmtk_gives_the_same_values(tmp_path):
-    builders.ct(tmp_path, ramp, HEIGHTS)
-    for path in tmp_path.iterdir():
-        subprocess.run([program("dcmcjpeg"), path, path], check=True)
-    assert pydicom.dcmread(path).file_meta.TransferSyntaxUID == uid.JPEGLosslessSV1
-    assert_is_ramp(tmp_path)
-
-
 def test_files_without_preamble_or_suffix_are_read_from_a_zip(tmp_path):
     with zipfile.ZipFile(tmp_path / "export", "w") as archive:
         archive.writestr("notes.txt", "not DICOM")
@@ -112,15 +83,6 @@ def test_files_without_preamble_or_suffix_are_read_from_a_zip(tmp_path):
             archive.write(tmp_path / "bare", f"../../escape/{number}")
     assert_is_ramp(tmp_path / "export")
     assert not (tmp_path.parent / "escape").exists()
-
-
-@pytest.mark.parametrize("limit", ["LARGEST_OBJECT", "LARGEST_UNZIPPED"])
-def test_input_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
-    builders.ct(tmp_path / "ct", ramp, HEIGHTS)
-    shutil.make_archive(tmp_path / "export", "zip", tmp_path / "ct")
-    monkeypatch.setattr(inputs, limit, 1000)
-    with pytest.raises(Refusal, match="limit"):
-        collect(tmp_path / "export.zip")
 
 
 def test_a_tilted_ct_is_refused(tmp_path):

@@ -1,13 +1,16 @@
 """CT Image Storage."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from pydicom import Dataset, uid
 
+from dicomnode.dicom.frames import frames_in
 from dicomnode.dicom.header import Header, numbers, parse
 from dicomnode.dicom.layout import Layout
+from dicomnode.dicom.pixels import stored_values
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import code, decimals, derived_uid, item, new_object, pixel_attributes, reference
 from dicomnode.errors import Refusal
@@ -26,40 +29,60 @@ def grid_of(series: Series) -> Grid:
     return layout_of(series).grid(series.z, series.frame)
 
 
-def stored_values(dataset: Dataset, name: str) -> np.ndarray:
-    try:
-        return np.asarray(dataset.pixel_array)
-    except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
-        syntax = dataset.file_meta.TransferSyntaxUID.name
-        raise Refusal(
-            f"The pixels of {name} ({syntax}) are damaged or cannot be decoded. Export it again, uncompressed."
-        ) from error
-
-
 def read_ct(series: Series) -> Volume:
     """Hounsfield units, with padding as air. The series' geometry must have been checked."""
+    series.check_pixels()
     layout, grid = layout_of(series), grid_of(series)
     values = np.empty(grid.shape, np.float32)
+    planes_in: dict[str, list[tuple[np.ndarray, Header]]] = defaultdict(list)
     for plane, header in zip(values, series.images, strict=True):
-        dataset = parse(header.path)
-        stored = layout.to_patient(stored_values(dataset, series.name))
-        slope, intercept = numbers(dataset, "RescaleSlope"), numbers(dataset, "RescaleIntercept")
-        if len(slope) != 1 or len(intercept) != 1 or not slope[0] or not np.isfinite(slope + intercept).all():
-            raise Refusal(f"{series.name} has no rescale slope and intercept, so no HU. Export it again.")
-        plane[:] = stored * slope[0] + intercept[0]
-        padding = dataset.get("PixelPaddingValue")
-        if isinstance(padding, int):
-            limit = dataset.get("PixelPaddingRangeLimit", padding)
-            # Scanners disagree on whether the attribute is signed: read its bits as the pixels' are read.
-            low, high = np.sort(np.array([padding, limit]).astype(stored.dtype))
-            plane[(stored >= low) & (stored <= high)] = PADDING_HU
+        planes_in[header.path].append((plane, header))
+    for path, planes in planes_in.items():
+        dataset = parse(path)
+        frames, stored = frames_in(dataset), stored_values(dataset, series.name).reshape(-1, *layout.size)
+        for plane, header in planes:
+            index = _index(header)
+            plane[:] = _hounsfield(layout.to_patient(stored[index]), frames[index], series.name)
     return Volume.from_numpy(values, grid)
+
+
+def _index(image: Header) -> int:
+    return int(image.detail.get("frame_number", 1)) - 1
+
+
+def _hounsfield(stored: np.ndarray, frame: Dataset, name: str) -> np.ndarray:
+    slope, intercept = _decimal(frame, "RescaleSlope"), _decimal(frame, "RescaleIntercept")
+    if not slope or intercept is None:
+        raise Refusal(f"{name} has no rescale slope and intercept, so no HU. Export it again.")
+    values = stored * np.float64(slope) + intercept
+    padding, limit = frame.get("PixelPaddingValue"), frame.get("PixelPaddingRangeLimit")
+    if isinstance(padding, int):
+        # Scanners disagree on whether the attribute is signed: read its bits as the pixels' are read.
+        low, high = np.sort(np.array([padding, limit if isinstance(limit, int) else padding]).astype(stored.dtype))
+        values[(stored >= low) & (stored <= high)] = PADDING_HU
+    return values
+
+
+def _decimal(frame: Dataset, keyword: str) -> float | None:
+    """None unless the attribute is one finite number."""
+    try:
+        (value,) = numbers(frame, keyword)
+    except ValueError:
+        return None
+    return float(value) if np.isfinite(value) else None
 
 
 def derived_images(source: Series, key: str) -> list[Header]:
     """The headers that `write_ct` will give the slices, for objects that reference them."""
     return [
-        replace(header, uid=derived_uid(key, "CT", number), series=derived_uid(key, "CT"), ours=True)
+        replace(
+            header,
+            uid=derived_uid(key, "CT", number),
+            sop_class=uid.CTImageStorage,
+            series=derived_uid(key, "CT"),
+            ours=True,
+            detail={name: value for name, value in header.detail.items() if name != "frame_number"},
+        )
         for number, header in enumerate(source.images, 1)
     ]
 
@@ -70,7 +93,8 @@ def write_ct(
     """A derived series with the source's geometry, pixel for pixel."""
     if not volume.grid.same_as(grid_of(source)):
         raise ValueError("a derived CT must be on its source's grid")
-    like, layout = parse(source.first.path), layout_of(source)
+    like, layout = parse(source.first.path, pixels=False), layout_of(source)
+    kvp = _decimal(frames_in(like)[_index(source.first)], "KVP")
     slope = max(1, int(np.ceil(max(float(volume.values.max()), -float(volume.values.min())) / 32767)))
     for number, (header, plane) in enumerate(zip(source.images, volume.numpy(), strict=True), 1):
         image = new_object(like, uid.CTImageStorage, "CT", key, label, series_number, number)
@@ -83,7 +107,7 @@ def write_ct(
                 AcquisitionNumber=None,
                 Laterality=None,
                 PatientPosition=like.get("PatientPosition"),
-                KVP=_copied(like, "KVP"),  # planning systems choose their HU calibration by it
+                KVP=decimals(kvp) if kvp else None,  # planning systems choose their HU calibration by it
                 SliceThickness=decimals(np.abs(np.gradient(source.z))[number - 1].round(3)),
                 WindowCenter=-400,
                 WindowWidth=1600,
@@ -93,6 +117,8 @@ def write_ct(
                 **pixel_attributes(layout.to_stored(np.rint(plane / slope)).astype("<i2")),
             )
         )
+        if source.is_lossy:
+            image.LossyImageCompression = "01"  # PS3.3 C.7.6.1.1.5: it stays so in all that is derived
         yield image
 
 
@@ -102,7 +128,3 @@ def image_plane(position: Sequence[float], layout: Layout) -> dict[str, object]:
         "ImageOrientationPatient": decimals(layout.orientation),
         "PixelSpacing": decimals(layout.spacing),
     }
-
-
-def _copied(source: Dataset, keyword: str) -> list[str] | None:
-    return decimals(numbers(source, keyword)) or None

@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
+import re
+import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pydicom
 from pydicom import Dataset, uid
-from pydicom.dataelem import RawDataElement
-from pydicom.multival import MultiValue
+from pydicom.tag import Tag
+
+from dicomnode.dicom import limits
+from dicomnode.dicom.comparison import same_values
+from dicomnode.dicom.encoding import START_BYTES, parse, parse_checked, parse_start
+from dicomnode.dicom.frames import frames_in
+from dicomnode.dicom.limits import Unreadable
+from dicomnode.dicom.pixels import check_pixels, is_lossy, why_unusable
+from dicomnode.dicom.values import items, numbers, referenced, text
 
 MANUFACTURER = "dicomnode"
 
 PRIVATE_CLASSES = {"1.2.246.352.70.1.70": "RTPLAN", "1.2.246.352.70.1.71": "RTRECORD"}  # Varian's
 KINDS: dict[str, str] = PRIVATE_CLASSES | {
     uid.CTImageStorage: "CT",
+    uid.EnhancedCTImageStorage: "CT",
+    uid.LegacyConvertedEnhancedCTImageStorage: "CT",
     uid.RTStructureSetStorage: "RTSTRUCT",
     uid.SpatialRegistrationStorage: "REG",
     uid.DeformableSpatialRegistrationStorage: "REG",
@@ -31,23 +42,15 @@ KINDS: dict[str, str] = PRIVATE_CLASSES | {
     uid.RTBeamsTreatmentRecordStorage: "RTRECORD",
     uid.RTIonBeamsTreatmentRecordStorage: "RTRECORD",
 }
-# What an export or a retrieval stamps on an object anew.
-BOOKKEEPING = (
-    "InstanceAvailability",
-    "InstanceCoercionDateTime",
-    "InstanceCreationDate",
-    "InstanceCreationTime",
-    "InstanceCreatorUID",
-    "QueryRetrieveLevel",
-    "RetrieveAETitle",
-    "SpecificCharacterSet",
-)
 REQUIRED = {
     "CT": ("SeriesInstanceUID", "Rows", "Columns", "PixelData"),
     "RTSTRUCT": ("StructureSetROISequence", "ROIContourSequence", "RTROIObservationsSequence"),
     "RTDOSE": ("DoseUnits", "DoseSummationType"),
     "RTPLAN": ("RTPlanLabel",),
 }
+RAW_DATA = uid.RawDataStorage  # with Modality REG, it is Elekta's RPS
+# PS3.3 C.11.1.1.2. Scanners also write US, for unspecified, on classic slices that are in HU.
+NOT_HOUNSFIELD = {"OD", "MGML", "Z_EFF", "ED", "EDW", "HU_MOD", "PCT"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Header:
     called_ae: str = ""
     ours: bool = False
     damage: str = ""  # why the object cannot be read whole
+    remedy: str = ""  # for that damage, where a second copy would be no better
+    unusable: str = ""  # why the pixels of an object that is whole are refused: what follows its name in a message
     plans: list[str] = field(default_factory=list)  # the UIDs that it references
     structure_sets: list[str] = field(default_factory=list)
     detail: dict[str, Any] = field(default_factory=dict)  # by kind: see `_DETAILS`
@@ -81,7 +86,7 @@ class Header:
 
     @property
     def kind_name(self) -> str:
-        return self.kind or uid.UID(self.sop_class).name or "Object"
+        return self.kind or uid.UID(self.sop_class).name or self.detail.get("modality") or "Object"
 
     @property
     def name(self) -> str:
@@ -95,93 +100,65 @@ def silence_pydicom() -> None:
     logging.getLogger("pydicom").disabled = True
 
 
-def text(dataset: Dataset, keyword: str) -> str:
-    value = dataset.get(keyword)
-    if isinstance(value, MultiValue):
-        return "\\".join(map(str, value))
-    return "" if value is None else str(value).strip()
+def read_header(content: bytes, path: Path, size: int = 0) -> Header | None:
+    """None for a DICOMDIR. An object that cannot be read whole has `damage`.
 
-
-def items(dataset: Dataset, *path: str) -> Iterator[Dataset]:
-    """The items at the end of a path of nested sequences, any of which may be absent or empty."""
-    for entry in dataset.get(path[0]) or ():
-        yield from items(entry, *path[1:]) if path[1:] else (entry,)
-
-
-def referenced(dataset: Dataset, *path: str) -> list[str]:
-    return [found for entry in items(dataset, *path) if (found := text(entry, "ReferencedSOPInstanceUID"))]
-
-
-def numbers(dataset: Dataset, keyword: str) -> np.ndarray:
-    """A decimal string's values. Long ones are parsed in bulk, and may have become UN in Explicit VR."""
-    value = getattr(dataset.get_item(keyword), "value", None)
-    if isinstance(value, bytes):
-        value = value.strip(b" \0").split(b"\\")
-    return np.empty(0) if value in (None, "", [b""]) else np.array(value, float, ndmin=1)
-
-
-def parse(source: Path | str | BytesIO) -> Dataset:
-    dataset = pydicom.dcmread(source, force=True)
-    if "TransferSyntaxUID" not in dataset.file_meta:  # no preamble or file meta, as from Monaco and XiO
-        implicit = dataset.original_encoding[0]
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-    return dataset
-
-
-def looks_like_dicom(start: bytes) -> bool:
-    """Whether a file's first 132 bytes hold the DICOM prefix, or begin with a tag of the first groups."""
-    return start[128:132] == b"DICM" or (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\0")
-
-
-def read_header(content: bytes, path: Path) -> Header | None:
-    """None for a DICOMDIR. An object that cannot be read whole has `damage`."""
+    Of an object whose `size` is past the limit, the first `START_BYTES` will do.
+    """
     start = 144 + int.from_bytes(content[140:144], "little") if content[128:132] == b"DICM" else 0
-    known: dict[str, Any] = {"path": str(path), "digest": hashlib.sha256(content[start:]).hexdigest()}
+    known: dict[str, Any] = {"path": str(path), "digest": hashlib.sha256(memoryview(content)[start:]).hexdigest()}
     try:
-        dataset = parse(BytesIO(content))
-        cut = any(_is_cut_short(element) for element in dataset.elements())
-        known |= _identity(dataset)
-        kind = KINDS.get(known["sop_class"], "")
-        if dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
-            return None
-        absent = [k for k in ("SOPClassUID", "SOPInstanceUID", *REQUIRED.get(kind, ())) if k not in dataset]
-        if cut or absent:
-            return Header(**known, damage="it is truncated" + (f" or lacks {absent[0]}" if absent else ""))
-        return Header(**known | (_DETAILS[kind](dataset) if kind else {}))
+        limits.OBJECT.check(size or len(content))
+        dataset = parse_checked(content)
+        return None if _is_directory(dataset) else Header(**known | _identity(dataset) | _particulars(dataset))
+    except Unreadable as fault:
+        known |= {"damage": fault.cause, "remedy": fault.remedy}
     except Exception as error:  # pydicom has no one exception for malformed bytes
-        return Header(**known, damage=f"it is truncated or malformed ({type(error).__name__})")
+        known["damage"] = f"it is truncated or malformed ({type(error).__name__})"
+    with suppress(Exception):
+        if _is_directory(dataset := parse_start(content)):
+            return None
+        known |= _identity(dataset)
+    return Header(**known)
+
+
+def header_of(path: Path) -> Header | None:
+    size = path.stat().st_size
+    with path.open("rb") as stream:
+        return read_header(stream.read(START_BYTES if size > limits.OBJECT.most else size), path, size)
 
 
 def same_content(first: Header, second: Header, ignoring: Sequence[str] = ()) -> bool:
     """Whether two objects say the same, whatever their transfer syntaxes, private attributes and bookkeeping."""
-    if first.digest == second.digest:
-        return True
-    a, b = parse(first.path), parse(second.path)
-    if "PixelData" in a and "PixelData" in b and a.PixelData != b.PixelData:
-        try:
-            if not np.array_equal(a.pixel_array, b.pixel_array):
-                return False
-        except (RuntimeError, ValueError):  # undecodable, so not known to be the same
-            return False
-    return _public_values(a, ignoring) == _public_values(b, ignoring)
+    return first.digest == second.digest or same_values(parse(first.path), parse(second.path), ignoring)
 
 
-def _public_values(dataset: Dataset, ignoring: Sequence[str]) -> list[object]:
-    dataset.remove_private_tags()
-    return [
-        (element.tag, element.value)
-        for element in dataset.iterall()
-        if element.VR != "SQ" and element.tag.element and element.tag.group < 0x7FE0
-        if element.keyword not in (*BOOKKEEPING, *ignoring)
-    ]
+def _is_directory(dataset: Dataset) -> bool:
+    return dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage
 
 
-def _is_cut_short(element: object) -> bool:
-    return (
-        isinstance(element, RawDataElement)
-        and element.length != 0xFFFFFFFF
-        and len(element.value or b"") < element.length
-    )
+def _particulars(dataset: Dataset) -> dict[str, Any]:
+    sop_class, modality = text(dataset, "SOPClassUID"), text(dataset, "Modality")
+    kind = KINDS.get(sop_class, "") if sop_class else modality
+    valued = ["SOPClassUID", "SOPInstanceUID", *(["FrameOfReferenceUID"] * (kind == "RTDOSE" and _has_grid(dataset)))]
+    lacks = [keyword for keyword in valued if not text(dataset, keyword)]
+    lacks += [keyword for keyword in REQUIRED.get(kind, ()) if keyword not in dataset]
+    if kind == "RTDOSE" and "Rows" in dataset and "PixelData" not in dataset:
+        lacks.append("PixelData")
+    if not lacks:
+        return _DETAILS[kind](dataset) if kind else {"detail": {"modality": modality} if sop_class == RAW_DATA else {}}
+    # A file can be cut just where an attribute ends.
+    if min(map(Tag, lacks)) > max(dataset.keys(), default=0):
+        raise Unreadable(f"it is truncated or lacks {lacks[0]}")
+    return {
+        "damage": f"it lacks {', '.join(lacks)}",
+        "remedy": "Export it from the system that made it, with every attribute that its class requires.",
+        "detail": {"modality": modality, "lacks": lacks},
+    }
+
+
+def _has_grid(dose: Dataset) -> bool:
+    return bool(getattr(dose.get_item("PixelData"), "value", None))
 
 
 def _when(dataset: Dataset, *prefixes: str) -> str:
@@ -195,7 +172,7 @@ def _identity(dataset: Dataset) -> dict[str, Any]:
     return {
         "uid": text(dataset, "SOPInstanceUID"),
         "sop_class": text(dataset, "SOPClassUID"),
-        "patient_id": text(dataset, "PatientID"),
+        "patient_id": unicodedata.normalize("NFC", text(dataset, "PatientID")),
         "patient": f"{text(dataset, 'PatientName').rstrip('^')} {text(dataset, 'PatientBirthDate')}",
         "study": text(dataset, "StudyInstanceUID"),
         "series": text(dataset, "SeriesInstanceUID"),
@@ -208,17 +185,51 @@ def _identity(dataset: Dataset) -> dict[str, Any]:
 
 
 def _image(dataset: Dataset) -> dict[str, Any]:
-    detail = {
-        "type": text(dataset, "ImageType"),
-        "comments": text(dataset, "ImageComments"),
-        "number": text(dataset, "InstanceNumber"),
-        "position": numbers(dataset, "ImagePositionPatient").tolist(),
-        "orientation": numbers(dataset, "ImageOrientationPatient").tolist(),
-        "spacing": numbers(dataset, "PixelSpacing").tolist(),
-        "size": [int(dataset.Rows), int(dataset.Columns)],
-    }
+    frames = frames_in(dataset)
+    places = [_place(frame) for frame in frames]
+    if slices := [frame for frame, place in zip(frames, places, strict=True) if is_slice(place)]:
+        check_pixels(dataset, limits.IMAGE)
+    detail = places[0] | {"size": [int(dataset.Rows), int(dataset.Columns)]}
     # The study's date is no guide: a Varian CBCT is filed in the planning CT's study.
-    return {"when": _when(dataset, "Acquisition", "Series", "Content"), "detail": detail}
+    when = _when(frames[0], "Acquisition") or _when(dataset, "Series", "Content")
+    if frames[0] is not dataset:
+        detail["frames"] = places
+        detail["parts"] = int(dataset.get("InConcatenationTotalNumber") or 1)
+        if acquired := re.match(r"\d{8,14}", text(dataset, "AcquisitionDateTime")):
+            when = acquired[0].ljust(14, "0")
+    if is_lossy(dataset):
+        detail["lossy"] = True
+    return {"when": when, "detail": detail, "unusable": why_unusable(dataset) or _why_no_ct(dataset, slices)}
+
+
+def _place(frame: Dataset) -> dict[str, Any]:
+    phase = frame.get("NominalPercentageOfRespiratoryPhase")
+    return {
+        "type": text(frame, "FrameType") or text(frame, "ImageType"),
+        "comments": text(frame, "ImageComments") if phase is None else f"{phase:g}%",
+        "number": text(frame, "InstanceNumber") or text(frame, "InStackPositionNumber"),
+        "position": numbers(frame, "ImagePositionPatient").tolist(),
+        "orientation": numbers(frame, "ImageOrientationPatient").tolist(),
+        "spacing": numbers(frame, "PixelSpacing").tolist(),
+    }
+
+
+def is_slice(detail: dict[str, Any]) -> bool:
+    """Whether an image has a place in a volume."""
+    values = detail["position"], detail["orientation"], detail["spacing"]
+    if "LOCALIZER" in detail["type"] or [len(value) for value in values] != [3, 6, 2]:
+        return False
+    return bool((np.abs(np.concatenate(values)) < 1e6).all()) and min(detail["spacing"]) > 0
+
+
+def _why_no_ct(dataset: Dataset, slices: Sequence[Dataset]) -> str:
+    units = {text(frame, "RescaleType") for frame in slices} - {"", "HU"}
+    if other := units if dataset.SOPClassUID == uid.EnhancedCTImageStorage else units & NOT_HOUNSFIELD:
+        return f"holds values that are not HU (its rescale type is {min(other)}). Export the conventional CT."
+    times = {(text(f, "TemporalPositionIndex"), text(f, "NominalPercentageOfRespiratoryPhase")) for f in slices}
+    if len(times) > 1:
+        return f"holds {len(times)} volumes in one object. Export each phase or acquisition as its own series."
+    return ""
 
 
 def _structure_set(dataset: Dataset) -> dict[str, Any]:
@@ -264,17 +275,18 @@ def _plan(dataset: Dataset) -> dict[str, Any]:
 
 def _dose(dataset: Dataset) -> dict[str, Any]:
     path = "ReferencedRTPlanSequence", "ReferencedFractionGroupSequence", "ReferencedBeamSequence"
-    if "Rows" in dataset and "PixelData" not in dataset:
-        return {"damage": "it is truncated or lacks PixelData"}
+    if grid := _has_grid(dataset):
+        check_pixels(dataset, limits.DOSE)
     detail = {
         "summation": text(dataset, "DoseSummationType"),
         "units": text(dataset, "DoseUnits"),
         "type": text(dataset, "DoseType"),
         "groups": [int(text(group, "ReferencedFractionGroupNumber") or 0) for group in items(dataset, *path[:2])],
         "beams": [int(beam.ReferencedBeamNumber) for beam in items(dataset, *path)],
-        "grid": "PixelData" in dataset,
+        "grid": grid,
     }
     return {
+        "unusable": why_unusable(dataset) if grid else "",
         "plans": referenced(dataset, "ReferencedRTPlanSequence"),
         "structure_sets": referenced(dataset, "ReferencedStructureSetSequence"),
         "detail": detail,
@@ -289,12 +301,14 @@ def _registration(dataset: Dataset) -> dict[str, Any]:
         for step in items(entry, "MatrixRegistrationSequence", "MatrixSequence"):
             matrix = numbers(step, "FrameOfReferenceTransformationMatrix").reshape(4, 4) @ matrix
         images = [i for i in items(entry, "ReferencedImageSequence") if text(i, "ReferencedSOPInstanceUID")]
+        classes = {text(image, "ReferencedSOPClassUID") for image in images}
         entries.append(
             {
                 "frame": text(entry, "FrameOfReferenceUID"),
                 "matrix": matrix.tolist(),
                 "images": [text(image, "ReferencedSOPInstanceUID") for image in images],
-                "of_ct": any(image.get("ReferencedSOPClassUID") == uid.CTImageStorage for image in images),
+                "of_ct": any(KINDS.get(sop_class) == "CT" for sop_class in classes),
+                "of_2d": classes == {uid.RTImageStorage},
             }
         )
     # The attributes decide and not the class: some systems file a deformable registration under the rigid one.
@@ -306,8 +320,10 @@ def _registration(dataset: Dataset) -> dict[str, Any]:
         }
         for entry in items(dataset, "DeformableRegistrationSequence")
     ]
+    for grid in items(dataset, "DeformableRegistrationSequence", "DeformableRegistrationGridSequence"):
+        limits.DEFORMATION.check(math.prod(grid.get("GridDimensions") or ()))
     if not entries and not deformed:
-        return {"damage": "it is truncated or lacks RegistrationSequence"}
+        raise Unreadable("it is truncated or lacks RegistrationSequence")
     return {
         "label": text(dataset, "ContentLabel"),
         "when": _when(dataset, "Content"),

@@ -1,63 +1,71 @@
 """Finding the DICOM objects in any mix of files, folders and zip files."""
 
-import shutil
-import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dicomnode.dicom.header import Header, looks_like_dicom, read_header
+from dicomnode.dicom.encoding import looks_like_dicom
+from dicomnode.dicom.header import Header, header_of
+from dicomnode.dicom.zips import is_named_dicom, is_zip, unzipped
 from dicomnode.errors import Refusal
 
-LARGEST_OBJECT = 2 * 2**30  # bytes
-LARGEST_UNZIPPED = 32 * 2**30
+IMAGE_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
+NOT_DICOM = {
+    IMAGE_SUFFIXES: "an image file, which `register` takes",
+    (".csv", ".tsv", ".vxp"): "a table, such as --trace and --points take",
+    (".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz"): "an archive that is not a zip file: unpack it first",
+}
 
 
 @dataclass
 class Inputs:
     headers: list[Header] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)  # by a header's path: the file as the user knows it
-    strays: list[str] = field(default_factory=list)  # files that are not DICOM
+    strays: dict[str, str] = field(default_factory=dict)  # by the name of a file that is no DICOM object: what it is
 
     def require_readable(self) -> list[Header]:
         for header in self.headers:
             if header.damage:
-                raise Refusal(f"{self.names[header.path]} cannot be read: {header.damage}. Export it again.")
+                remedy = header.remedy or "Export it again."
+                raise Refusal(f"{self.names[header.path]} cannot be read: {header.damage}. {remedy}")
         return self.headers
+
+    def add(self, file: Path | None, name: str) -> None:
+        if file and looks_like_dicom(_start(file)):
+            header = header_of(file)
+        elif file and is_named_dicom(file.name):
+            header = Header(str(file), name, damage="it is not DICOM, or is truncated")
+        else:
+            own = str(file or name.partition(" in ")[0]).lower()
+            self.strays[name] = next((what for ends, what in NOT_DICOM.items() if own.endswith(ends)), "")
+            return
+        if header:
+            self.headers.append(header)
+            self.names[header.path] = name
+        else:
+            self.strays[name] = "a DICOMDIR, which only lists other files"
 
 
 def read_inputs(paths: Sequence[Path], scratch: Path) -> Inputs:
-    """Members of zip files are unpacked into `scratch`, under names of our own."""
+    """A DICOMDIR stands for its folder, and the paths in it are not followed. Zip files are unpacked into `scratch`."""
     inputs = Inputs()
     try:
         for path in paths:
-            for file, name in _files(path, scratch):
-                with file.open("rb") as stream:
-                    is_dicom = looks_like_dicom(stream.read(132))
-                if is_dicom and file.stat().st_size > LARGEST_OBJECT:
-                    raise Refusal(f"{name} is larger than the limit of {LARGEST_OBJECT >> 30} GiB for one object.")
-                if is_dicom and (header := read_header(file.read_bytes(), file)):
-                    inputs.headers.append(header)
-                    inputs.names[header.path] = name
-                elif file.suffix.lower() == ".dcm" and not file.name.startswith("._") and not is_dicom:
-                    inputs.headers.append(Header(str(file), name, damage="it is not DICOM, or is truncated"))
-                    inputs.names[str(file)] = name
-                else:
-                    inputs.strays.append(name)
+            for file in _walk(path.parent if path.name.upper() == "DICOMDIR" and path.is_file() else path, set()):
+                for found in unzipped(file, scratch) if is_zip(_start(file), file.name) else [(file, str(file))]:
+                    inputs.add(*found)
     except OSError as error:
         raise Refusal(f"{error.filename} cannot be read: {error.strerror}.") from error
     if not inputs.headers:
-        raise Refusal(f"Not DICOM: {', '.join(map(str, paths[:5]))}. Give DICOM files, or folders or zips of them.")
+        known = "".join([f" {name} is {what}." for name, what in inputs.strays.items() if what][:1])
+        given = ", ".join(map(str, paths[:5]))
+        raise Refusal(f"Not DICOM: {given}.{known} Give DICOM files, or folders or zips of them.")
     return inputs
 
 
-def _files(path: Path, scratch: Path) -> Iterator[tuple[Path, str]]:
-    for file in _walk(path, set()):
-        with file.open("rb") as stream:
-            zipped = stream.read(4) == b"PK\x03\x04"
-        yield from _unzipped(file, scratch) if zipped else [(file, str(file))]
+def _start(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(132)
 
 
 def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
@@ -68,20 +76,3 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
         seen.add(path.resolve())
         for entry in sorted(path.iterdir()):
             yield from _walk(entry, seen)
-
-
-def _unzipped(file: Path, scratch: Path) -> Iterator[tuple[Path, str]]:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    try:
-        with zipfile.ZipFile(file) as archive:
-            members = [member for member in archive.infolist() if not member.is_dir()]
-            if sum(member.file_size for member in members) > LARGEST_UNZIPPED:
-                raise Refusal(f"{file} unpacks to more than the limit of {LARGEST_UNZIPPED >> 30} GiB.")
-            for number, member in enumerate(members):
-                named_dicom = member.filename.lower().endswith(".dcm") and "__MACOSX" not in member.filename
-                target = folder / f"{number}{'.dcm' if named_dicom else ''}"
-                with archive.open(member) as source, target.open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
-                yield target, f"{member.filename} in {file}"
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise Refusal(f"{file} cannot be unzipped: {error}. Unpack it, or copy it again.") from error

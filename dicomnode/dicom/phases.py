@@ -45,6 +45,7 @@ class MeasuredScan:
         check_same_patient(self.images)
         for series in self.series:
             collection.check_whole(series, [], None, Waivers())
+            series.check_pixels()
             if series.z.shape != self.series[0].z.shape or abs(series.z - self.series[0].z).max() > 0.1:
                 raise Refusal("Its phases do not have the same slices. Export it again.")
         if disputed := collection.conflicts & {image.uid for image in self.images}:

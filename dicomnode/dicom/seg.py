@@ -12,11 +12,21 @@ from dicomnode.dicom.ct import grid_of, image_plane, layout_of
 from dicomnode.dicom.header import MANUFACTURER, parse
 from dicomnode.dicom.rtstruct import unique_names
 from dicomnode.dicom.series import Series
-from dicomnode.dicom.writing import ALWAYS, decimals, derived_uid, fit_character_set, item, new_object
+from dicomnode.dicom.writing import (
+    ALWAYS,
+    add_instance_references,
+    decimals,
+    derived_uid,
+    fit_character_set,
+    item,
+    new_object,
+    reference,
+)
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
 CERTAIN = 255  # the stored value of a probability of 1
+STAND_IN = "1.2."  # with its index, the UID of a slice while highdicom has it: frames share their real one
 TIME_STAMPED = "InstanceCreationDate", "InstanceCreationTime", "ContributingEquipmentSequence"
 ANATOMY = "91723000", "SCT", "Anatomical Structure"
 TARGET = "130041", "DCM", "RT Target"
@@ -49,9 +59,10 @@ def write_probabilities(
     for structure, probability in maps:
         structures.append(structure)
         frames.append(dict(_encoded_frames(probability, series)))
-    dataset = new_object(parse(series.first.path), uid.SegmentationStorage, "SEG", key, label, series_number)
-    fit_character_set(dataset, [label, *(structure.name for structure in structures)])
-    present = np.array([[image.uid in own for own in frames] for image in series.images])
+    like = parse(series.first.path, pixels=False)
+    dataset = new_object(like, uid.SegmentationStorage, "SEG", key, label, series_number)
+    fit_character_set(dataset, (structure.name for structure in structures))
+    present = np.array([[index in own for own in frames] for index in range(len(series.images))])
     for element in _outline(structures, present, series):
         if element.tag not in dataset and element.keyword not in TIME_STAMPED:
             dataset.add(element)
@@ -66,21 +77,35 @@ def write_probabilities(
     blank = _encode(np.zeros((rows, columns), np.uint8))  # highdicom keeps empty frames if there are no others
     dataset.PixelData = encapsulate(
         [
-            frames[groups.FrameContentSequence[0].DimensionIndexValues[0] - 1].get(_source_of(groups), blank)
+            frames[groups.FrameContentSequence[0].DimensionIndexValues[0] - 1].get(_index(_source(groups)), blank)
             for groups in dataset.PerFrameFunctionalGroupsSequence
         ]
     )
+    _reference_the_real_images(dataset, series)
+    if series.is_lossy:
+        dataset.LossyImageCompression = "01"
     dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
     dataset.file_meta.TransferSyntaxUID = uid.RLELossless
     return dataset
 
 
-def _source_of(groups: Dataset) -> str:
-    return str(groups.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID)
+def _source(groups: Dataset) -> Dataset:
+    return groups.DerivationImageSequence[0].SourceImageSequence[0]
 
 
-def _encoded_frames(probability: Volume, series: Series) -> Iterator[tuple[str, bytes]]:
-    """Each frame that is not empty, after the UID of its slice."""
+def _index(to_stand_in: Dataset) -> int:
+    return int(to_stand_in.ReferencedSOPInstanceUID.removeprefix(STAND_IN))
+
+
+def _reference_the_real_images(dataset: Dataset, series: Series) -> None:
+    sources = [*dataset.SourceImageSequence, *map(_source, dataset.PerFrameFunctionalGroupsSequence)]
+    for source, index in [(source, _index(source)) for source in sources]:  # segments share a slice's item
+        source.update(reference(series.images[index]))
+    add_instance_references(dataset, series.images)
+
+
+def _encoded_frames(probability: Volume, series: Series) -> Iterator[tuple[int, bytes]]:
+    """Each frame that is not empty, after the index of its slice."""
     layout, grid = layout_of(series), grid_of(series)
     low, high = probability.grid.bounds
     # Where slices are uneven, half a step beyond the map's last one can reach the next.
@@ -89,10 +114,10 @@ def _encoded_frames(probability: Volume, series: Series) -> Iterator[tuple[str, 
         return
     stored = (probability.resampled_to(grid[window]).values.clamp(0, 1) * CERTAIN).round().byte().cpu().numpy()
     frame = np.zeros(grid.shape[1:], np.uint8)
-    for image, part in zip(series.images[window[0]], stored, strict=True):
+    for index, part in zip(range(len(series.images))[window[0]], stored, strict=True):
         if part.any():
             frame[window[1:]] = part
-            yield image.uid, _encode(layout.to_stored(frame))
+            yield index, _encode(layout.to_stored(frame))
 
 
 def _encode(frame: np.ndarray) -> bytes:
@@ -158,14 +183,14 @@ def _as_label(name: str) -> str:
 
 
 def _stand_ins(series: Series) -> list[Dataset]:
-    """The slices' identity and geometry alone, since highdicom rejects much that real images have or lack."""
+    """The slices' geometry alone, since highdicom rejects much that real images have or lack."""
     layout, (thickness,) = layout_of(series), decimals(np.median(np.diff(series.z)).round(3))
     empty = dict.fromkeys(keyword for keyword in ALWAYS if not keyword.endswith("UID"))
     return [
         item(
             **empty,
-            SOPClassUID=image.sop_class,
-            SOPInstanceUID=image.uid,
+            SOPClassUID=uid.CTImageStorage,
+            SOPInstanceUID=f"{STAND_IN}{index}",
             Modality="CT",
             StudyInstanceUID=series.first.study,
             SeriesInstanceUID=series.uid,
@@ -175,5 +200,5 @@ def _stand_ins(series: Series) -> list[Dataset]:
             SliceThickness=thickness,
             **image_plane(image.detail["position"], layout),
         )
-        for image in series.images
+        for index, image in enumerate(series.images)
     ]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import datetime
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from dicomnode.dicom.header import Header
+from dicomnode.dicom import limits
+from dicomnode.dicom.header import Header, is_slice
 from dicomnode.errors import Refusal
 
 CBCT_MODELS = re.compile(r"patient verification|cone.?beam|- PVA|XVI|CBCT", re.IGNORECASE)
@@ -51,6 +53,8 @@ class Gating(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Series:
+    """Each frame of a multi-frame object is an image here, with that object's UID and a `frame_number` in detail."""
+
     images: tuple[Header, ...]  # by ascending z; localizers and images without a position are left out
     left_out: tuple[Header, ...]
     is_cbct: bool
@@ -58,7 +62,8 @@ class Series:
     @classmethod
     def of(cls, headers: Sequence[Header], cbct_sources: Sequence[str] = ()) -> Series | None:
         """None if no image is a slice. `cbct_sources` are station names, model names and calling AE titles."""
-        slices = [h for h in headers if "LOCALIZER" not in h.detail["type"] and _has_geometry(h)]
+        frames = [frame for header in headers for frame in _frames(header)]
+        slices = [header for header in frames if is_slice(header.detail)]
         if not slices:
             return None
         slices.sort(key=lambda header: (header.detail["position"][2], header.uid))
@@ -68,8 +73,7 @@ class Series:
             or re.search(r"(?<![a-z])(kv)?cbct", first.label, re.IGNORECASE)
             or {first.station, first.model, first.calling_ae} & set(cbct_sources)
         )
-        used = {header.uid for header in slices}
-        return cls(tuple(slices), tuple(h for h in headers if h.uid not in used), is_cbct)
+        return cls(tuple(slices), tuple(h for h in frames if not is_slice(h.detail)), is_cbct)
 
     @property
     def first(self) -> Header:
@@ -126,6 +130,23 @@ class Series:
     def phase_percent(self) -> float | None:
         return self.gating.phase_percent if self.gating else None
 
+    @property
+    def is_lossy(self) -> bool:
+        return any(header.detail.get("lossy") for header in self.images)
+
+    @property
+    def notes(self) -> list[str]:
+        """For a result that rests on its pixels."""
+        lossy = f"{self.name} went through lossy compression, so its HU may not be the scanner's."
+        return [lossy] if self.is_lossy else []
+
+    def check_pixels(self) -> None:
+        """Refuses a series whose headers show that it cannot be read into HU."""
+        for header in self.images:
+            if header.unusable:
+                raise Refusal(f"{self.name} {header.unusable}")
+        limits.IMAGE.check(len(self.images) * math.prod(self.first.detail["size"]), self.name)
+
     def check_geometry(self, lacks_listed: bool = False, vouched_for: bool = False) -> None:
         """Refuses a series that is not one whole stack of axial slices.
 
@@ -137,12 +158,14 @@ class Series:
         if not self.frame or any(header.frame != self.frame for header in self.images):
             raise Refusal(f"{self.name} does not have one frame of reference. Export it again.")
         require_axial(self.first.detail["orientation"], self.name)
+        if len(self.uids) < (parts := self.first.detail.get("parts", 1)):
+            raise Refusal(f"{self.name} is split over {parts} objects, and has {len(self.uids)}. Resend the series.")
         for key, tolerance in (("size", 0), ("spacing", 1e-4), ("orientation", 1e-4), ("position", 0.1)):
             values = np.array([header.detail[key] for header in self.images])
             if np.ptp(values[:, :2] if key == "position" else values, axis=0).max() > tolerance:
                 raise Refusal(
-                    f"The slices of {self.name} differ in their in-plane {key}: it is tilted, or mixes two "
-                    "reconstructions. Export one plain axial stack."
+                    f"The slices of {self.name} differ in their in-plane {key}: it is tilted or sheared, or mixes "
+                    "two reconstructions. Export one plain axial stack."
                 )
         steps = np.diff(self.z)
         if steps.min() < 0.01:
@@ -165,7 +188,7 @@ class Series:
         multiples = steps / steps.min()
         on_lattice = np.abs(multiples - multiples.round()).max() < 0.05
         numbers = [header.detail["number"] for header in self.images]
-        if on_lattice and all(number.isdigit() for number in numbers):
+        if on_lattice and all(number.isdecimal() for number in numbers):
             per_step = np.abs(np.diff([int(number) for number in numbers])) / multiples.round()
             if per_step.min() == per_step.max() > 0:  # the numbering skips just where the positions do
                 return int(wide[0])
@@ -199,8 +222,7 @@ def require_axial(orientation: Sequence[float], name: str) -> None:
         )
 
 
-def _has_geometry(header: Header) -> bool:
-    detail = header.detail
-    values = detail["position"], detail["orientation"], detail["spacing"]
-    complete = [len(value) for value in values] == [3, 6, 2]
-    return complete and bool(np.isfinite(np.concatenate(values)).all()) and min(detail["spacing"]) > 0
+def _frames(header: Header) -> list[Header]:
+    shared = {key: value for key, value in header.detail.items() if key != "frames"}
+    frames = enumerate(header.detail.get("frames", ()), 1)
+    return [replace(header, detail=shared | own | {"frame_number": number}) for number, own in frames] or [header]

@@ -2,20 +2,25 @@
 
 import hashlib
 import json
+import re
 import uuid
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydicom import DataElement, Dataset, uid
-from pydicom.charset import convert_encodings
+from pydicom.charset import convert_encodings, decode_bytes, default_encoding, encode_string
 from pydicom.dataset import FileMetaDataset
 from pydicom.tag import Tag
-from pydicom.valuerep import format_number_as_ds
+from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, TEXT_VR_DELIMS, format_number_as_ds
 
 from dicomnode import __version__
 from dicomnode.dicom.header import MANUFACTURER, Header
+from dicomnode.dicom.values import TO_GB_2312, text
 
 LONGEST_VALUE = 65_534  # bytes, in Explicit VR
 ALWAYS = (
@@ -60,8 +65,12 @@ def code(value: str, meaning: str) -> Dataset:
 
 
 def reference(to: Header | Dataset, **more: object) -> Dataset:
-    sop_class, instance = (to.sop_class, to.uid) if isinstance(to, Header) else (to.SOPClassUID, to.SOPInstanceUID)
-    return item(ReferencedSOPClassUID=sop_class, ReferencedSOPInstanceUID=instance, **more)
+    """To an object or, for one of a series' images, to its frame of a multi-frame object."""
+    if not isinstance(to, Header):
+        return item(ReferencedSOPClassUID=to.SOPClassUID, ReferencedSOPInstanceUID=to.SOPInstanceUID, **more)
+    if "frame_number" in to.detail:
+        more["ReferencedFrameNumber"] = to.detail["frame_number"]
+    return item(ReferencedSOPClassUID=to.sop_class, ReferencedSOPInstanceUID=to.uid, **more)
 
 
 def decimals(values: ArrayLike) -> list[str]:
@@ -97,8 +106,8 @@ def new_object(
     It has no time of creation, so that a retry gives the same bytes.
     """
     dataset = item(
-        **{keyword: source.get(keyword) for keyword in ALWAYS},
-        **{keyword: source.get(keyword) for keyword in WHEN_GIVEN if source.get(keyword)},
+        **{keyword: _copied(source, keyword) for keyword in ALWAYS},
+        **{keyword: _copied(source, keyword) for keyword in WHEN_GIVEN if source.get(keyword)},
         SOPClassUID=sop_class,
         SOPInstanceUID=derived_uid(key, modality, number),
         InstanceNumber=number,
@@ -111,24 +120,47 @@ def new_object(
         DeviceSerialNumber="0",
         SoftwareVersions=__version__,
     )
+    fit_character_set(dataset)
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     return dataset
 
 
-def fit_character_set(dataset: Dataset, texts: Iterable[str]) -> None:
-    """Keeps the source's character set if it has every letter of the texts."""
-    letters = "".join(set("".join(texts)))
-    encodings = convert_encodings(dataset.SpecificCharacterSet) if "SpecificCharacterSet" in dataset else []
-    if not all(any(letter.encode(encoding, "ignore") for encoding in encodings) for letter in letters):
-        dataset.SpecificCharacterSet = "ISO_IR 100" if letters.isascii() else "ISO_IR 192"
+def _copied(source: Dataset, keyword: str) -> object:
+    value = source.get(keyword)
+    return text(source, keyword) if TO_GB_2312 in str(value) else value
+
+
+def fit_character_set(dataset: Dataset, nested: Iterable[str] = ()) -> None:
+    """Keeps the source's character set if the dataset's own texts, and those `nested` in it, survive in it."""
+    texts = set(nested)
+    for element in dataset:
+        if element.VR in CUSTOMIZABLE_CHARSET_VR:
+            words = text(dataset, element.keyword)
+            texts.update(re.split("[=^]", words) if element.VR == "PN" else [words])
+    own = dataset.get("SpecificCharacterSet")
+    if not all(_survives(words, own) for words in texts):
+        latin = not own and all(_survives(words, "ISO_IR 100") for words in texts)
+        dataset.SpecificCharacterSet = "ISO_IR 100" if latin else "ISO_IR 192"
+
+
+def _survives(words: str, character_set: str | MutableSequence[str] | None) -> bool:
+    if words.isascii():
+        return True
+    encodings = convert_encodings(character_set)
+    # pydicom writes Latin-1 where the default repertoire is ASCII, and GB 2312 without its escape sequence.
+    if "iso_ir_58" in encodings or (default_encoding in encodings and re.search("[\x80-\xff]", words)):
+        return False
+    with warnings.catch_warnings(action="ignore"), suppress(UnicodeError):
+        return decode_bytes(encode_string(words, encodings), encodings, TEXT_VR_DELIMS) == words
+    return False
 
 
 def add_instance_references(dataset: Dataset, headers: Iterable[Header]) -> None:
     """The Common Instance Reference module (PS3.3 C.12.2)."""
     studies: dict[str, dict[str, list[Dataset]]] = defaultdict(lambda: defaultdict(list))
-    for header in headers:
-        studies[header.study][header.series].append(reference(header))
+    for header in {header.uid: header for header in headers}.values():
+        studies[header.study][header.series].append(reference(replace(header, detail={})))  # whole, without a frame
     others = []
     for study, by_series in studies.items():
         series = [item(SeriesInstanceUID=key, ReferencedInstanceSequence=v) for key, v in by_series.items()]

@@ -34,7 +34,9 @@ def catalogue(session: Session, header: Header, visit: Visit) -> None:
 
     versions = session.scalars(select(Instance).filter_by(uid=header.uid)).all()
     for version in versions:
-        if version.digest == header.digest and len(versions) > 1:
+        if version.digest == header.digest and version.header["damage"] and not header.damage:  # its file was lost
+            version.header, version.patient_id, version.series = asdict(header), patient.id, header.series
+        elif version.digest == header.digest and len(versions) > 1:
             version.resent_at = now
         elif version.header["damage"] and not header.damage:  # it may be filed under no patient
             version.excluded = True

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from pydicom import uid
 from sqlalchemy import delete, select, update
 
 from dicomnode.dicom.writing import EXTRA_SERIES
@@ -13,7 +14,15 @@ from dicomnode.node.catalog import Case, Catalog, Delivery, Job, Patient
 from dicomnode.node.config import Config, Destination
 from dicomnode.node.sender import NO_SEGMENTATIONS, Stalled, Unavailable, send
 
-ORDER = ("CT", "RTSTRUCT", "REG", "RTPLAN", "RTDOSE", "SEG")  # each references only what came before
+# The class of each modality that is sent. Each references only what came before.
+ORDER = {
+    "CT": uid.CTImageStorage,
+    "RTSTRUCT": uid.RTStructureSetStorage,
+    "REG": uid.DeformableSpatialRegistrationStorage,
+    "RTPLAN": uid.RTPlanStorage,
+    "RTDOSE": uid.RTDoseStorage,
+    "SEG": uid.SegmentationStorage,
+}
 EXTRA_OF_FOLDER = {
     folder: extra for extra, number in EXTRA_SERIES.values() for folder in (f"RTPLAN_{number}", f"RTDOSE_{number + 1}")
 }

@@ -79,7 +79,8 @@ class _Review:
         for candidate in found:
             yield self._judge(candidate, collection)
         for header in {header.uid: header for header in collection.damaged}.values():
-            reason = f"It cannot be read: {header.damage}. Resend it, or `release --exclude {header.uid}`."
+            remedy = header.remedy or "Resend it."
+            reason = f"It cannot be read: {header.damage}. {remedy} `release --exclude {header.uid}` leaves it out."
             yield Verdict(_short_id(self.patient.id, header.uid), "", header.name, "held", reason)
         if collection.by_uid and not found:
             kinds = ", ".join(sorted({header.kind_name for header in collection.by_uid.values()}))
@@ -203,7 +204,7 @@ def _without_our_own(rows: Sequence[Instance]) -> list[Instance]:
 def _matches(route: Route, trigger: Header) -> bool:
     titles = (route.called_ae_title, trigger.called_ae), (route.calling_ae_title, trigger.calling_ae)
     return all(wanted in (None, title) for wanted, title in titles) and all(
-        fnmatch.fnmatchcase(text(parse(trigger.path), keyword).casefold(), pattern.casefold())
+        fnmatch.fnmatchcase(text(parse(trigger.path, pixels=False), keyword).casefold(), pattern.casefold())
         for keyword, pattern in route.tags.items()
     )
 

@@ -11,6 +11,7 @@ from pynetdicom.status import code_to_category
 from dicomnode.node.config import Destination
 from dicomnode.node.network import NO_DELAY, application_entity
 
+OFFERED = ExplicitVRLittleEndian, ImplicitVRLittleEndian
 CLASS_NOT_SUPPORTED = 0x0122
 NOT_ACCEPTED = "it does not accept {.name}"
 NO_SEGMENTATIONS = NOT_ACCEPTED.format(SegmentationStorage)
@@ -29,7 +30,7 @@ def send(paths: Sequence[Path], calling_ae_title: str, to: Destination) -> Gener
     entity = application_entity(calling_ae_title)
     stored_as = [(meta.MediaStorageSOPClassUID, meta.TransferSyntaxUID) for meta in map(read_file_meta_info, paths)]
     for sop_class in {sop_class for sop_class, _ in stored_as}:
-        entity.add_requested_context(sop_class, [ExplicitVRLittleEndian, ImplicitVRLittleEndian])
+        entity.add_requested_context(sop_class, list(OFFERED))
     # In a context of its own: given a choice within one, most destinations take the uncompressed syntax.
     for sop_class, syntax in {(sop_class, syntax) for sop_class, syntax in stored_as if syntax.is_compressed}:
         entity.add_requested_context(sop_class, syntax)

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydicom import Dataset
 
+from dicomnode.dicom.writing import fit_character_set
 from dicomnode.errors import Refusal
 
 PARTIAL = ".partial"
@@ -54,6 +55,7 @@ def save_object(source: Dataset | Path, folder: Path) -> None:
     if isinstance(source, Path):
         target.hardlink_to(source)
     else:
+        fit_character_set(source)
         source.save_as(target, enforce_file_format=True)
 
 
