@@ -12,8 +12,10 @@ from dicomnode.errors import Refusal
 
 # What an export, a retrieval or a codec stamps on an object anew.
 BOOKKEEPING = (
+    "BitsStored",
     "DerivationCodeSequence",
     "DerivationDescription",
+    "HighBit",
     "InstanceAvailability",
     "InstanceCoercionDateTime",
     "InstanceCreationDate",

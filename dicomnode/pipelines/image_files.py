@@ -1,8 +1,10 @@
 """NIfTI, NRRD and MHA files."""
 
+import gzip
 import math
 import os
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +33,11 @@ def read_image(path: Path, frame: str) -> Volume:
         if reader.GetDimension() != 3 or reader.GetNumberOfComponents() != 1 or min(reader.GetSize()) < 2:
             raise Refusal(f"{path} is not a 3D image with one value in each voxel.")
         limits.IMAGE.check(math.prod(reader.GetSize()), str(path))
+        if reader.GetImageIO() == "NiftiImageIO":
+            _check_nifti_is_whole(path, reader)
         image = sitk.DICOMOrient(reader.Execute(), "LPS")
-    except OSError as error:
-        raise Refusal(f"{path} cannot be read as an image: {error.strerror}.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise Refusal(f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}.") from error
     except RuntimeError as error:
         raise Refusal(f"{path} cannot be read as an image: {str(error).splitlines()[-1].strip()}") from error
     if not np.allclose(image.GetDirection(), np.eye(3).ravel(), atol=5e-4):
@@ -42,6 +46,15 @@ def read_image(path: Path, frame: str) -> Volume:
     known = np.isfinite(values)
     values[~known] = values[known].min(initial=-1024)  # unknown, as a scanner's padding is
     return Volume.from_numpy(values, Grid.regular(image.GetOrigin(), image.GetSpacing(), image.GetSize(), frame))
+
+
+def _check_nifti_is_whole(path: Path, reader: sitk.ImageFileReader) -> None:
+    """ITK reads a truncated one without complaint."""
+    offset, bits = (int(float(reader.GetMetaData(key))) for key in ("vox_offset", "bitpix"))
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+        stream.seek(max(offset + math.prod(reader.GetSize()) * bits // 8 - 1, 0))
+        if not stream.read(1):
+            raise EOFError("it is truncated")
 
 
 def _check_data_files(path: Path, reader: str) -> None:
