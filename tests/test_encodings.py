@@ -156,6 +156,19 @@ def test_damaged_compressed_pixels_are_refused(tmp_path):
             read_ct(only_series(tmp_path))
 
 
+@pytest.mark.parametrize(("sound", "damaged"), [(b"JFIF\0\1", b"JFIF\0\7"), (b"\xff\xc4\0", b"\xff\0\0")])
+def test_a_jpeg_stream_on_which_gdcm_would_end_the_process_never_reaches_it(cli, tmp_path, sound, damaged):
+    transcode(path := dose_in(tmp_path, 16), uid.JPEGLosslessSV1)
+    path.write_bytes(path.read_bytes().replace(sound, damaged, 1))
+    assert "pixels are damaged" in cli("inspect", path).refusal
+
+
+def test_a_decimal_comma_in_a_dose_is_named(cli, tmp_path):
+    path = dose_in(tmp_path, 16)
+    path.write_bytes(path.read_bytes().replace(b"0.001", b"0,001"))
+    assert "DoseGridScaling is not made of numbers" in cli("dvh", path).refusal
+
+
 LAYOUTS = {
     "bare": lambda meta: b"",
     "meta alone": lambda meta: meta[132:],
@@ -225,6 +238,7 @@ WORDS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # pydicom's, on each misspelt term
 @pytest.mark.parametrize(("term", "word", "encoded"), WORDS, ids=[row[0] for row in WORDS])
 def test_names_are_read_and_written_back_intact_and_ids_match_across_character_sets(tmp_path, term, word, encoded):
     mark = "#" * 20

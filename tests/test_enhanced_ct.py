@@ -52,6 +52,15 @@ def test_a_missing_part_is_refused(tmp_path, lost, cause):
         only_series(tmp_path)
 
 
+def test_a_cbct_that_is_one_damaged_object_holds_its_course(cli, course):
+    course.add_cbct()
+    enhanced(course.folder / "day_1/cbct", course.add_cbct(1, matched=False))
+    path = course.folder / "day_1/cbct/0.dcm"
+    path.write_bytes(path.read_bytes()[:-100])
+    case = cli("inspect", course.folder, "--json").json["cases"][-1]
+    assert (case["pipeline"], case["state"], "truncated" in case["reason"]) == ("accumulate", "held", True)
+
+
 def in_two_phases(number, groups):
     groups.FrameContentSequence[0].TemporalPositionIndex = 1 + number % 2
 

@@ -87,7 +87,7 @@ def write_inputs(folder):
             limits.IMAGE,
         ),
         "a.nrrd": (
-            b"NRRD0004\ntype: short\ndimension: 3\nsizes: 2000 2000 2000\nencoding: gzip\n\n\x1f\x8b",
+            b"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 2000 2000 2000\nencoding: gzip\n\n\x1f\x8b",
             limits.IMAGE,
         ),
         "a.nii": (

@@ -106,6 +106,8 @@ def spoilt(path, choice, how):
     holder, element = found[choice % len(found)]
     if how is None:
         del holder[element.tag]
+    elif element.keyword == "PixelData":
+        element.value = element.value[: 2 * len(how) + 8]
     elif element.VR == "SQ":
         element.value = [pydicom.Dataset()] if how else []
     else:

@@ -48,6 +48,13 @@ REQUIRED = {
     "RTDOSE": ("DoseUnits", "DoseSummationType"),
     "RTPLAN": ("RTPlanLabel",),
 }
+DOSE_DECIMALS = (
+    "ImagePositionPatient",
+    "ImageOrientationPatient",
+    "PixelSpacing",
+    "GridFrameOffsetVector",
+    "DoseGridScaling",
+)
 RAW_DATA = uid.RawDataStorage  # with Modality REG, it is Elekta's RPS
 # PS3.3 C.11.1.1.2. Scanners also write US, for unspecified, on classic slices that are in HU.
 NOT_HOUNSFIELD = {"OD", "MGML", "Z_EFF", "ED", "EDW", "HU_MOD", "PCT"}
@@ -161,6 +168,13 @@ def _has_grid(dose: Dataset) -> bool:
     return bool(getattr(dose.get_item("PixelData"), "value", None))
 
 
+def _decimals(dataset: Dataset, keyword: str) -> list[float]:
+    try:
+        return list(numbers(dataset, keyword).tolist())
+    except ValueError as error:
+        raise Unreadable(f"its {keyword} is not made of numbers") from error
+
+
 def _when(dataset: Dataset, *prefixes: str) -> str:
     for prefix in prefixes:
         if day := text(dataset, f"{prefix}Date").replace(".", ""):
@@ -208,9 +222,9 @@ def _place(frame: Dataset) -> dict[str, Any]:
         "type": text(frame, "FrameType") or text(frame, "ImageType"),
         "comments": text(frame, "ImageComments") if phase is None else f"{phase:g}%",
         "number": text(frame, "InstanceNumber") or text(frame, "InStackPositionNumber"),
-        "position": numbers(frame, "ImagePositionPatient").tolist(),
-        "orientation": numbers(frame, "ImageOrientationPatient").tolist(),
-        "spacing": numbers(frame, "PixelSpacing").tolist(),
+        "position": _decimals(frame, "ImagePositionPatient"),
+        "orientation": _decimals(frame, "ImageOrientationPatient"),
+        "spacing": _decimals(frame, "PixelSpacing"),
     }
 
 
@@ -277,6 +291,8 @@ def _dose(dataset: Dataset) -> dict[str, Any]:
     path = "ReferencedRTPlanSequence", "ReferencedFractionGroupSequence", "ReferencedBeamSequence"
     if grid := _has_grid(dataset):
         check_pixels(dataset, limits.DOSE)
+        for keyword in DOSE_DECIMALS:
+            _decimals(dataset, keyword)
     detail = {
         "summation": text(dataset, "DoseSummationType"),
         "units": text(dataset, "DoseUnits"),

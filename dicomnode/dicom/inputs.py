@@ -12,7 +12,7 @@ from dicomnode.errors import Refusal
 IMAGE_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 NOT_DICOM = {
     IMAGE_SUFFIXES: "an image file, which `register` takes",
-    (".csv", ".tsv", ".vxp"): "a table, such as --trace and --points take",
+    (".csv", ".tsv", ".vxp"): "a text table, which no command takes as INPUT",
     (".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz"): "an archive that is not a zip file: unpack it first",
 }
 

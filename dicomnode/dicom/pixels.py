@@ -23,7 +23,8 @@ DECODERS = {
     **dict.fromkeys((uid.JPEGLossless, uid.JPEGLosslessSV1), "gdcm"),
 }
 LOSSY = uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K  # or free to be
-JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+JPEG_FRAMES, JPEG_SCAN = {0xC0, 0xC1, 0xC3, 0xF7}, 0xDA
+JPEG_OTHERS = {0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xF8, 0xFE, 0xFF}  # tables, comments and fill
 DAMAGED = "its pixels are damaged or cannot be decoded"
 
 
@@ -89,15 +90,27 @@ def check_pixels(dataset: Dataset, voxels: limits.Limit) -> None:
 def _own_size(frame: bytes) -> tuple[int, int, int, int]:
     """Rows, columns, components and bits by a JPEG, JPEG-LS or JPEG 2000 stream, which is what a decoder allocates."""
     if frame[:2] == b"\xff\xd8":
-        at = 2
-        while at + 10 <= len(frame) and frame[at] == 0xFF:
-            if frame[at + 1] in JPEG_FRAME_MARKERS:  # ITU-T T.81 B.2.2
-                bits, rows, columns, components = struct.unpack_from(">BHHB", frame, at + 4)
-                return rows, columns, components, bits
-            at += 1 if frame[at + 1] == 0xFF else 2 + int.from_bytes(frame[at + 2 : at + 4])
-    elif 0 <= (at := _codestream(frame)) <= len(frame) - 43 and frame.startswith(b"\xff\x4f\xff\x51", at):
+        return _jpeg_size(frame)
+    if 0 <= (at := _codestream(frame)) <= len(frame) - 43 and frame.startswith(b"\xff\x4f\xff\x51", at):
         right, bottom, left, top, components, depth = struct.unpack_from(">4L16xHB", frame, at + 8)  # T.800 A.5.1
         return bottom - top, right - left, components, (depth & 0x7F) + 1
+    raise Unreadable(DAMAGED)
+
+
+def _jpeg_size(frame: bytes) -> tuple[int, int, int, int]:
+    """The segments up to the scan must be sound (ITU-T T.81 B.2): GDCM ends the process where libjpeg warns of one."""
+    sizes: list[tuple[int, ...]] = []
+    at = 2
+    while at + 10 <= len(frame) and frame[at] == 0xFF:
+        marker = frame[at + 1]
+        if marker == JPEG_SCAN and len(sizes) == 1:
+            bits, rows, columns, components = sizes[0]
+            return rows, columns, components, bits
+        if marker in JPEG_FRAMES:
+            sizes.append(struct.unpack_from(">BHHB", frame, at + 4))
+        elif marker not in JPEG_OTHERS or (frame[at + 4 : at + 9] == b"JFIF\0" and frame[at + 9] != 1):
+            break
+        at += 1 if marker == 0xFF else 2 + int.from_bytes(frame[at + 2 : at + 4])
     raise Unreadable(DAMAGED)
 
 
