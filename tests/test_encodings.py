@@ -10,11 +10,11 @@ from pydicom import uid
 from pynetdicom import _config
 
 from dicomnode.dicom.ct import read_ct, write_ct
-from dicomnode.dicom.header import items, parse, text
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.pixels import stored_values
 from dicomnode.dicom.rtdose import read_dose
 from dicomnode.dicom.rtstruct import read_structures, write_structures
-from dicomnode.dicom.values import floats
+from dicomnode.dicom.values import floats, items, text
 from dicomnode.errors import Refusal
 from dicomnode.pipelines.staging import save_object
 from tests import builders

@@ -7,8 +7,9 @@ from pydicom import uid
 from sqlalchemy import select
 
 from dicomnode.dicom import ct
-from dicomnode.dicom.header import items, parse
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.rtstruct import read_structures, write_structures
+from dicomnode.dicom.values import items
 from dicomnode.errors import Refusal
 from dicomnode.node.catalog import Job
 from dicomnode.node.compute import compute

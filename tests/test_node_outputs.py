@@ -10,7 +10,7 @@ from pydicom import uid
 from pynetdicom import AE, StoragePresentationContexts, evt
 
 from dicomnode.dicom.ct import read_ct
-from dicomnode.dicom.header import parse
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.rtdose import read_dose, write_dose
 from dicomnode.dicom.rtplan import write_plan
 from dicomnode.dicom.seg import write_probabilities

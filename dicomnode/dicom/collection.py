@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-from dicomnode.dicom.header import Header, read_header, same_content
+from dicomnode.dicom.header import Header, same_content
 from dicomnode.dicom.series import Series
 from dicomnode.errors import Refusal
 
@@ -40,7 +39,7 @@ class Collection:
         self.by_uid: dict[str, Header] = {}
         self.conflicts: set[str] = set()
         damaged = []
-        for header in map(_with_detail, headers):
+        for header in headers:
             earlier = self.by_uid.get(header.uid)
             if header.damage:
                 damaged.append(header)
@@ -106,7 +105,7 @@ class Collection:
         lacking = set(listed) - series.uids
         series.check_geometry(bool(lacking), vouched_for=set(listed) == series.uids)
         notes = [f"{len(series.left_out)} localizers or images without a position were left out of {series.name}."]
-        notes = notes if series.left_out else []
+        notes = (notes if series.left_out else []) + series.notes
         if lacking and lister is not None:
             fact = f"{series.name} lacks {len(lacking)} of the {len(set(listed))} slices that {lister.name} lists"
         elif series.uid in self.unfinished and not {image.uid for image in series.images} <= set(listed):
@@ -119,10 +118,11 @@ class Collection:
     def check_undisputed(self, used: Sequence[Header], waivers: Waivers) -> None:
         """Refuses while an object that is used, or that might have been, is in doubt."""
         for header in self.damaged:
-            if header.patient_id == used[0].patient_id and (header.kind != "CT" or not header.series):
-                raise Refusal(f"Object {header.uid} cannot be read: {header.damage}. Resend it, or leave it out.")
+            remedy = header.remedy or "Resend it, or leave it out."
+            if header.patient_id == used[0].patient_id and (header.kind != "CT" or header.series not in self.series):
+                raise Refusal(f"Object {header.uid} cannot be read: {header.damage}. {remedy}")
             if any(header.series == other.series for other in used):
-                raise Refusal(f"Slice {header.uid} cannot be read: {header.damage}. Resend it, or leave it out.")
+                raise Refusal(f"Slice {header.uid} cannot be read: {header.damage}. {remedy}")
         disputed = sorted(header.digest for header in used if header.uid in self.conflicts)
         waiver = f"conflict:{hashlib.sha256(str(disputed).encode()).hexdigest()}"
         if disputed and waiver not in waivers.accepted:
@@ -132,14 +132,6 @@ class Collection:
                 "Give only the right one; on the node both are kept, and release takes the later.",
                 waiver,
             )
-
-
-def _with_detail(header: Header) -> Header:
-    """A catalog can hold a header from a version that did not read its class (ion treatment records)."""
-    if header.detail or header.damage or not header.kind:
-        return header
-    again = read_header(Path(header.path).read_bytes(), Path(header.path)) or header
-    return replace(again, calling_ae=header.calling_ae, called_ae=header.called_ae)
 
 
 def is_online(registration: Header) -> bool:

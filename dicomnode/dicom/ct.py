@@ -7,11 +7,13 @@ from dataclasses import replace
 import numpy as np
 from pydicom import Dataset, uid
 
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.frames import frames_in
-from dicomnode.dicom.header import Header, numbers, parse
+from dicomnode.dicom.header import Header
 from dicomnode.dicom.layout import Layout
 from dicomnode.dicom.pixels import stored_values
 from dicomnode.dicom.series import Series
+from dicomnode.dicom.values import numbers
 from dicomnode.dicom.writing import code, decimals, derived_uid, item, new_object, pixel_attributes, reference
 from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid

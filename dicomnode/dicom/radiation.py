@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from pydicom import uid
 
-from dicomnode.dicom.header import Header, items, parse, text
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import Header
 from dicomnode.dicom.summation import PlanDose
+from dicomnode.dicom.values import items, text
 from dicomnode.errors import Refusal
 
 ION_CLASSES = {uid.RTIonPlanStorage, uid.RTIonBeamsTreatmentRecordStorage}
@@ -21,7 +23,7 @@ def radiation_of(dose: PlanDose, copies: Sequence[Header], records: Sequence[Hea
         return radiation
     classes = {header.sop_class for header in (*plans, *records)}
     if dose.first.plans and dose.plan is None:
-        references = items(parse(dose.first.path), "ReferencedRTPlanSequence")
+        references = items(parse(dose.first.path, pixels=False), "ReferencedRTPlanSequence")
         classes |= {text(reference, "ReferencedSOPClassUID") for reference in references}
     return frozenset({"ION"} if classes & ION_CLASSES else ())
 

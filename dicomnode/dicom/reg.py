@@ -8,8 +8,10 @@ from pydicom import Dataset, uid
 from torch import Tensor
 
 from dicomnode.dicom.chains import Chain, Link, described
-from dicomnode.dicom.header import Header, items, numbers, parse, text
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import Header
 from dicomnode.dicom.series import Series
+from dicomnode.dicom.values import floats, items, numbers, text
 from dicomnode.dicom.writing import add_instance_references, code, decimals, item, new_object, reference
 from dicomnode.errors import Refusal
 from dicomnode.geometry.deformation import Deformation
@@ -66,12 +68,11 @@ def _steps(link: Link) -> list[PointMap]:
 
 def read_deformation(header: Header, source_frame: str, backward: bool) -> PointMap:
     """From the REG's own frame to an item's, which is the opposite of a rigid REG. Or `backward`."""
-    dataset = parse(header.path)
-    entries = items(dataset, "DeformableRegistrationSequence")
+    entries = items(parse(header.path), "DeformableRegistrationSequence")
     entries_of_it = [entry for entry in entries if text(entry, "SourceFrameOfReferenceUID") == source_frame]
     try:
         (entry,) = [e for e in entries_of_it if e.get("DeformableRegistrationGridSequence")] or entries_of_it
-        found = _deformation(dataset, entry, header.frame, source_frame)
+        found = _deformation(entry, header.frame, source_frame)
     except (AttributeError, TypeError, ValueError) as error:
         raise Refusal(
             f"{header.name} ({header.uid}) is not one whole deformation, with a grid, its vectors and matrices that "
@@ -82,16 +83,15 @@ def read_deformation(header: Header, source_frame: str, backward: bool) -> Point
     return found.backward if isinstance(found, Deformation) else found.inverse()
 
 
-def _deformation(dataset: Dataset, entry: Dataset, registered: str, source: str) -> Deformation | RigidTransform:
+def _deformation(entry: Dataset, registered: str, source: str) -> Deformation | RigidTransform:
     pre, post = (_matrix(entry, f"{when}DeformationMatrixRegistrationSequence") for when in ("Pre", "Post"))
     if not entry.get("DeformableRegistrationGridSequence"):
         return RigidTransform(post @ pre, registered, source)
-    (grid,) = entry.DeformableRegistrationGridSequence
+    (grid,) = items(entry, "DeformableRegistrationGridSequence")
     row, column = numbers(grid, "ImageOrientationPatient").reshape(2, 3)
     placed, spacing = np.eye(4), np.array(grid.GridResolution, float).reshape(3)
     placed[:3] = np.column_stack([row, column, np.cross(row, column), numbers(grid, "ImagePositionPatient")])
-    order = "<" if dataset.original_encoding[1] else ">"
-    vectors = np.frombuffer(grid.VectorGridData, f"{order}f4").reshape(*grid.GridDimensions[::-1], 3)
+    vectors = floats(grid, "VectorGridData").reshape(*grid.GridDimensions[::-1], 3)
     vectors = np.where(np.abs(vectors) < 1e4, vectors, np.nan).astype(np.float32)
     turned = np.allclose(placed[:3, :3].T @ placed[:3, :3], np.eye(3), atol=2e-3)
     if not (turned and np.isfinite(placed).all() and vectors.ndim == 4 and np.isfinite(vectors).all(-1).any()):
@@ -100,7 +100,7 @@ def _deformation(dataset: Dataset, entry: Dataset, registered: str, source: str)
 
 
 def _matrix(entry: Dataset, keyword: str) -> np.ndarray:
-    (step,) = entry.get(keyword) or [matrix_item(np.eye(4))]
+    (step,) = [*items(entry, keyword)] or [matrix_item(np.eye(4))]
     matrix = numbers(step, "FrameOfReferenceTransformationMatrix").reshape(4, 4)
     if not (np.isfinite(matrix).all() and np.linalg.det(matrix) > 1e-3 and np.allclose(matrix[3], [0, 0, 0, 1])):
         raise ValueError("the matrix mirrors or flattens")
@@ -124,7 +124,7 @@ def write_deformable(
     series_number: int,
 ) -> Dataset:
     """x_source = post(x + field(x)), for x in the registered frame (PS3.3 C.20.3.1.1)."""
-    grid, like = field.grid, parse(registered.first.path)
+    grid, like = field.grid, parse(registered.first.path, pixels=False)
     dataset = new_object(like, uid.DeformableSpatialRegistrationStorage, "REG", key, label, series_number)
     vectors = item(
         ImagePositionPatient=decimals(grid.low),

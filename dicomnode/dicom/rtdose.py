@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydicom import Dataset, uid
 
-from dicomnode.dicom.ct import image_plane, stored_values
-from dicomnode.dicom.header import Header, numbers, parse
+from dicomnode.dicom.ct import image_plane
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import Header
 from dicomnode.dicom.layout import Layout
+from dicomnode.dicom.pixels import stored_values
 from dicomnode.dicom.series import require_axial
+from dicomnode.dicom.values import numbers
 from dicomnode.dicom.writing import code, decimals, item, new_object, pixel_attributes, reference, set_encoded
 from dicomnode.dose.dvh import Dvh
 from dicomnode.errors import Refusal

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from pydicom import Dataset, uid
 
-from dicomnode.dicom.header import Header, items, numbers, parse, text
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.values import items, numbers, text
 from dicomnode.dicom.writing import item, new_object, reference
 
 

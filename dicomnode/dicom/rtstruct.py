@@ -8,7 +8,9 @@ import numpy as np
 from pydicom import Dataset, uid
 from skimage import measure
 
-from dicomnode.dicom.header import Header, items, numbers, parse, text
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.values import items, numbers, text
 from dicomnode.dicom.writing import LONGEST_VALUE, fit_character_set, item, new_object, reference, set_encoded
 from dicomnode.errors import Refusal
 from dicomnode.geometry.solids import Plane

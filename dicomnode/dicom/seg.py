@@ -9,7 +9,8 @@ from pydicom.pixels.encoders import RLELosslessEncoder
 
 from dicomnode import __version__
 from dicomnode.dicom.ct import grid_of, image_plane, layout_of
-from dicomnode.dicom.header import MANUFACTURER, parse
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import MANUFACTURER
 from dicomnode.dicom.rtstruct import unique_names
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import (

@@ -7,7 +7,8 @@ from pydicom import Dataset
 
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.dose_pairs import DosePair
-from dicomnode.dicom.header import items, numbers, parse, referenced, text
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.values import items, numbers, referenced, text
 from dicomnode.dose.dvh import Dvh
 
 

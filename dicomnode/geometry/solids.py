@@ -20,7 +20,7 @@ from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.volume import Volume
 
 CAP_MM = 0.002  # over this distance a flat end goes from inside to outside
-PIXELS_FOR_THIN, MOST_PIXELS = 3e6, 60e6  # over all contoured planes
+PIXELS_FOR_THIN, PIXELS_FOR_LAYERS, MOST_PIXELS = 3e6, 12e6, 60e6  # over all contoured planes
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +78,12 @@ def solid_of(runs: Sequence[Run], slice_mm: float, frame: str) -> Solid:
     pixel = float(flat.spacing[0])
     reach = max(2 * slice_mm / pixel, 2)
     outside = np.full(flat.shape[1:], -reach, np.float32)
+    roomy = outside.size * sum(len(run.planes) for run in runs) < PIXELS_FOR_LAYERS
     layers: Layers = []
     volume = 0.0
     for run in runs:
         layers.append((run.bottom - CAP_MM, outside))
-        for found, swept in _stretches(run, flat, reach):
+        for found, swept in _stretches(run, flat, reach, roomy):
             layers += found
             volume += swept
         layers.append((run.top + CAP_MM, outside))
@@ -108,7 +109,7 @@ def _pixels(planes: Sequence[Plane], frame: str) -> Grid:
     return Grid.covering(low - 3 * pixel, high + 3 * pixel, pixel, frame)
 
 
-def _stretches(run: Run, flat: Grid, reach: float) -> Iterator[tuple[Layers, float]]:
+def _stretches(run: Run, flat: Grid, reach: float, roomy: bool) -> Iterator[tuple[Layers, float]]:
     """Upward, the layers of each cap and of each step from one contour to the next, with its pixels times mm."""
     z, pixel = np.array([plane.z for plane in run.planes]), float(flat.spacing[0])
     areas = np.array([polygons.area(plane.polygons) for plane in run.planes]) / pixel**2
@@ -119,7 +120,7 @@ def _stretches(run: Run, flat: Grid, reach: float) -> Iterator[tuple[Layers, flo
     yield [*layers[::-1], (below.z, below.depth)], swept
     for k, above in enumerate(sections):
         cubic = CubicHermiteSpline(z[k : k + 2], areas[k : k + 2], slopes[k : k + 2])
-        layers = _between(below, above, cubic, min((above.z - below.z) / pixel, reach))
+        layers = _between(below, above, cubic, min((above.z - below.z) / pixel, reach), roomy)
         yield [*layers, (above.z, above.depth)], float(cubic.integrate(below.z, above.z))
         below = above
     yield _cap(below, run.top, areas[-1], slopes[-1])
@@ -152,13 +153,13 @@ def _cap(section: _Section, end: float, area: float, slope: float) -> tuple[Laye
     return layers, length * max(area - closing * length / 2, 0)
 
 
-def _between(below: _Section, above: _Section, area: CubicHermiteSpline, near: float) -> Layers:
+def _between(below: _Section, above: _Section, area: CubicHermiteSpline, near: float, roomy: bool) -> Layers:
     """A piece with none `near` it on the next slice is joined to nothing there, and ends half way."""
     (low, ending), (high, beginning) = below.split(above, near), above.split(below, near)
     changed = np.abs(low.covered - high.covered).sum() > 0.1 * (low.area + high.area)
     apart = bool(ending or beginning)
     layers = []
-    for share in (0.12, 0.3, 0.5, 0.7, 0.88) if changed and not apart else (0.5,):
+    for share in (0.12, 0.3, 0.5, 0.7, 0.88) if roomy and changed and not apart else (0.5,):
         z = below.z + share * (above.z - below.z)
         wanted = (low.area + high.area) / 2 if apart else float(area(z))
         layers.append((z, _with_area((1 - share) * low.depth + share * high.depth, wanted)))

@@ -13,7 +13,9 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.header import Header, parse, text
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.values import text
 from dicomnode.errors import Refusal, Waiting
 from dicomnode.node.catalog import Amplitude, Case, Catalog, Instance, Job, Patient, Transfer
 from dicomnode.node.config import Config, Route

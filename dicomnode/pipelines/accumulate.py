@@ -11,7 +11,7 @@ import torch
 from pydicom import Dataset
 
 from dicomnode.dicom.ct import read_ct
-from dicomnode.dicom.header import parse
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.rtdose import add_dvhs, mark_deformed, read_dose, write_dose
 from dicomnode.dicom.rtplan import read_prescription, write_plan
 from dicomnode.dicom.rtstruct import read_structures
@@ -155,7 +155,7 @@ def _plans_and_doses(
     # What does not change an object must not change its UID.
     parameters = {name: value for name, value in settings.of("accumulate").items() if name not in ADDITIONS}
     key = fingerprint(digests(course.inputs), parameters, followed.dose.device.type)
-    like, effective = parse(course.ct.first.path), course.dose.first.detail["type"] == "EFFECTIVE"
+    like, effective = parse(course.ct.first.path, pixels=False), course.dose.first.detail["type"] == "EFFECTIVE"
     description = " ".join(["Holds an accumulated dose and cannot be treated.", NOTICE, *warnings])[:1024]
     plan = write_plan(like, course.structure_set, course.dose.plan, total, key, label, SERIES_NUMBER, description)
     if not all(image.positioned for image in course.images):

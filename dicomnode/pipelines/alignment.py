@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydicom import Dataset
 
-from dicomnode.dicom.header import parse
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.reg import write_deformable
 from dicomnode.dicom.rtstruct import write_structures
 from dicomnode.dicom.seg import write_probabilities
@@ -71,7 +71,7 @@ class Aligned:
         found = [write_deformable(self.field, self.to_scan, fixed, moving, key, label, SERIES_NUMBER)]
         if moved.structures:
             description = "Propagated by deformable registration and not reviewed. Research use only."
-            like, number = parse(moving.first.path), SERIES_NUMBER + 1
+            like, number = parse(moving.first.path, pixels=False), SERIES_NUMBER + 1
             found.append(write_structures(moved.structures, moving.images, like, key, label, number, description))
         if moved.probabilities:
             found.append(write_probabilities(moved.probabilities, moving, key, label, SEG_SERIES_NUMBER))

@@ -106,7 +106,7 @@ def only_case(collection: Collection, pipeline: Pipeline, settings: Settings, pl
         )
     if not runnable:
         raise Refusal(
-            "The input has no CT to synthesise from. A CBCT, an enhanced CT or a phase of ours will not do."
+            "The input has no CT to synthesise from. A CBCT or a phase of ours will not do."
             if pipeline == "synthesize"
             else "The input has no planned dose. Give the planning CT, RTSTRUCT, RTPLAN and RTDOSE, and the CBCTs."
         )

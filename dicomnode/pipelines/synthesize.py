@@ -13,9 +13,10 @@ import torch
 from pydicom import Dataset
 
 from dicomnode.dicom.ct import derived_images, read_ct, write_ct
-from dicomnode.dicom.header import parse, text
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.rtstruct import read_structures, write_structures
 from dicomnode.dicom.series import Series
+from dicomnode.dicom.values import text
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
@@ -135,7 +136,7 @@ def _doubts(ct: Series, model: Model, breathing: Breathing, diaphragm_mm: float)
         yield "This model did not beat its baselines on held-out patients, or had none. See its card before using it."
     if isinstance(model, Generator) and diaphragm_mm > model.deepest_mm:
         yield f"The model was trained on breaths of up to {float(model.deepest_mm):.0f} mm; its motion was scaled up."
-    if (position := text(parse(ct.first.path), "PatientPosition"))[2:] not in ("", "S"):
+    if (position := text(parse(ct.first.path, pixels=False), "PatientPosition"))[2:] not in ("", "S"):
         yield f"The patient does not lie on the back ({position}). The motion takes no account of posture."
     points = breathing.thorax.grid.points(breathing.ct.device)[breathing.thorax.lungs][::20]
     if (gone := float((~breathing.ct.grid.contains(breathing.ends[1].move(points))).float().mean())) > 0.005:
@@ -192,7 +193,7 @@ def _objects(
     progress: Progress,
 ) -> Iterator[Dataset]:
     """One phase at a time, so that only the running average and MIP stay in memory."""
-    like = parse(case.ct.first.path)
+    like = parse(case.ct.first.path, pixels=False)
 
     def series(number: int, name: str, image: Volume, drawn: Sequence[Structure]) -> Iterator[Dataset]:
         label, own_key = f"SYNTH 4D, {name}", f"{key} {number}"
