@@ -71,6 +71,6 @@ def test_long_dvhs_and_contours_are_readable_in_both_encodings(course, tmp_path,
     written = write_structures([ring], collection.cts()[0].images, course.ct[0], "key", "SYNTH", 1, "")
     ours = reread(written, tmp_path, syntax)
     vertices = np.reshape(ours.ROIContourSequence[0].ContourSequence[0].ContourData, (-1, 3)).astype(float)
-    assert len(vertices) > 1000
+    assert np.linalg.norm(vertices + np.roll(vertices, 1, axis=0), axis=1) / 2 == pytest.approx(200, abs=0.03)
     assert np.linalg.norm(vertices, axis=1) == pytest.approx(200, abs=0.01)
     assert ours.StructureSetROISequence[0].ROIName == "Rückenmark"

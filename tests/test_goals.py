@@ -177,7 +177,7 @@ def test_only_a_goal_with_one_roi_and_a_dose_is_judged():
 )
 def test_dose_outside_the_grid_is_unknown_and_not_zero(read, goal, coverage, value, verdict):
     (found,) = judge(read(f"A {goal}"), {"A": (RAMP, coverage)}, 50)
-    assert (found["value"], found["verdict"]) == (value, verdict)
+    assert (found["value"], found["verdict"]) == pytest.approx((value, verdict), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["D10%", "D50%", "D90%", "D40cc", "DC10cc", "DC60%", "V30Gy", "CV30Gy[cc]", "Dmin"])

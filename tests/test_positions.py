@@ -46,7 +46,7 @@ def supine(tmp_path_factory):
 
 
 def test_head_first_supine_gives_the_true_dose(supine):
-    assert supine["Cube", "Dmean"] == pytest.approx(planned(*ERROR_MM + [12, 14, 3]), abs=0.2)
+    assert supine["Cube", "Dmean"] == pytest.approx(planned(*np.add(ERROR_MM, [12, 14, 3])), abs=0.2)
 
 
 @pytest.mark.parametrize("position", list(POSITIONS)[1:])
