@@ -21,6 +21,7 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.dvhs
 	$(BIN)/python -m benchmarks.sliding
 	$(BIN)/python -m benchmarks.synthesis
 	$(BIN)/python -m benchmarks.calibration

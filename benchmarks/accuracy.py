@@ -1,4 +1,4 @@
-"""The accuracy of the elastic registration, the delivered dose and the DVHs."""
+"""The accuracy of the elastic registration and the delivered dose."""
 
 import json
 import tempfile
@@ -8,7 +8,6 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from benchmarks.nelms import relative_errors
 from benchmarks.running import dicomnode, elastix
 from tests import scoring
 from tests.real_data import simulated_course, unpacked
@@ -86,8 +85,6 @@ def pancreas(scratch: Path) -> None:
 
 
 def main() -> None:
-    errors = np.concatenate(list(relative_errors(unpacked("nelms")).values()))
-    print(f"Nelms: {(errors > 0.03).sum()} of {len(errors)} values are more than 3% off")
     with tempfile.TemporaryDirectory() as name:
         for measure in (pancreas, popi, one_fraction, courses):
             measure(Path(name))

@@ -41,7 +41,7 @@ def shortest_chains(links: Sequence[Link], start: str, goals: set[str], avoiding
     reached: dict[str, list[Chain]] = {start: [()]}
     seen = {start, avoiding}
     while reached and not goals & reached.keys():
-        further = defaultdict(list)
+        further: dict[str, list[Chain]] = defaultdict(list)
         for link in (link for link in links if link.to_frame not in seen):
             further[link.to_frame] += [(*chain, link) for chain in reached.get(link.from_frame, ())]
         reached = {frame: chains[:MOST_CHAINS] for frame, chains in further.items() if chains}

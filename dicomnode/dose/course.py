@@ -79,8 +79,8 @@ def follow_course(
                 outcome.history.append(band)
             if stages:
                 plan = probe.region.dvh(Volume(radiobiology.bed(planned.values, planned.values**2, ratio), grid))
-                effect, *probed = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (likely, centre, own))
-                bed = probe.band(plan.scaled(done), Volume(effect, grid), *probed)
+                effect, at, drawn = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (likely, centre, own))
+                bed = probe.band(plan.scaled(done), Volume(effect, grid), at, drawn)
                 for stage in stages:
                     outcome.bands.update(
                         {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}

@@ -113,7 +113,7 @@ class Region:
         gray = dose.sample(self.points).double()
         least, greatest = float(gray.min()), float(gray.max())
         # Bins begin at round doses, so that V20Gy is a plain count even where the dose is flat at 20 Gy.
-        width = ROUND_WIDTHS[max(np.searchsorted(ROUND_WIDTHS, (greatest - least) / BINS, "right") - 1, 0)]
+        width = ROUND_WIDTHS[max(int(((greatest - least) / BINS >= ROUND_WIDTHS).sum()) - 1, 0)]
         bins = (gray / (width * AT_LEAST)).floor_().long()
         first = int(bins.min())
         histogram = torch.bincount(bins - first, self.weights_cc).cpu().numpy()
