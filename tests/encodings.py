@@ -11,6 +11,7 @@ from pynetdicom import AE
 
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
+from dicomnode.node.network import NO_DELAY
 from dicomnode.node.operations import status
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
@@ -123,7 +124,7 @@ class Listening:
         entity = AE()
         for sop_class, syntaxes in contexts:
             entity.add_requested_context(sop_class, syntaxes)
-        return entity.associate(LOOPBACK, self.config.port, ae_title="DICOMNODE")
+        return entity.associate(LOOPBACK, self.config.port, ae_title="DICOMNODE", evt_handlers=[NO_DELAY])
 
     def send(self, *files):
         """Each in its own transfer syntax. Returns the responses."""

@@ -45,6 +45,14 @@ def test_a_setting_out_of_range_is_refused(cli, course, tmp_path, option):
     assert option[0][2:].replace("-", "_") in refusal
 
 
+@pytest.mark.parametrize("template", ["CT {percent}%", "SYNTH", "SYNTH 50% {percent}%", "SYNTH {percent.real} {0}"])
+def test_a_phase_is_always_described_as_synthetic_with_one_percentage(cli, course, tmp_path, template):
+    assert (
+        "begin it with SYNTH"
+        in cli("synthesize", course.folder, "--out", tmp_path / "out", "--phase-description", template).refusal
+    )
+
+
 def test_cuda_without_a_gpu_is_refused(cli, course, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "no usable GPU" in cli("dvh", course.folder, "--device", "cuda").refusal

@@ -39,7 +39,7 @@ def test_options_win_over_the_file_whose_paths_start_from_its_folder(tmp_path):
         ("port = ", "TOML"),
         ('ae_title = "MORE_THAN_SIXTEEN_LETTERS"', "1 to 16 ASCII"),
         ('host = "0.0.0.0"', "peers"),
-        ('[[destinations]]\nae_title = "A"\nhost = "a"\nport = 1\nextras = ["low"]', "'bounds', 'eqd2' or 'bed'"),
+        ('[[destinations]]\nae_title = "A"\nhost = "a"\nport = 1\nextras = ["low"]', "'bounds', 'eqd2', 'bed'"),
         ('[[routes]]\npipeline = "accumulate"\ndestinations = ["PACS"]', "not among the"),
         ('[[routes]]\npipeline = "accumulate"\ntags = { Modalty = "CT" }', "Modalty"),
         ('[[routes]]\npipeline = "accumulate"\nsettings = { delivered = 5 }', "one patient's"),

@@ -74,3 +74,16 @@ def test_long_dvhs_and_contours_are_readable_in_both_encodings(course, tmp_path,
     assert np.linalg.norm(vertices + np.roll(vertices, 1, axis=0), axis=1) / 2 == pytest.approx(200, abs=0.03)
     assert np.linalg.norm(vertices, axis=1) == pytest.approx(200, abs=0.01)
     assert ours.StructureSetROISequence[0].ROIName == "Rückenmark"
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+def test_uneven_dose_frames_are_written_even_and_old_dates_as_new_ones(course, tmp_path):
+    builders.dose(tmp_path / "uneven.dcm", lambda x, y, z: 30 + 0.5 * z, [-10, -5, 0, 7, 14])
+    course.ct[0].update({"StudyDate": "2026.03.02", "StudyTime": "08:30:00.5"})
+    dose = read_dose(collect(tmp_path / "uneven.dcm").of_kind("RTDOSE"))
+    ours = write_dose(dose, course.ct[0], course.plan, "key", "ACCUM", 1)
+    heights = ours.ImagePositionPatient[2] + np.array(ours.GridFrameOffsetVector, float)
+    assert heights == pytest.approx(np.linspace(-10, 14, len(heights)))
+    stored = np.frombuffer(ours.PixelData, "<u2").reshape(len(heights), -1)
+    assert stored[:, 0] * ours.DoseGridScaling == pytest.approx(30 + 0.5 * heights, abs=1e-3)
+    assert (ours.StudyDate, ours.StudyTime) == ("20260302", "083000.5")

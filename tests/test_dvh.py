@@ -147,6 +147,28 @@ def test_curves_goals_and_the_report_are_written_and_names_stay_text(dvh, tmp_pa
     assert matplotlib.image.imread(tmp_path / "out/dvh.png").std() > 0.02
 
 
+def test_a_goal_is_never_judged_on_one_of_two_rois_with_its_name_or_on_part_of_a_course(dvh, tmp_path):
+    builders.dose(tmp_path / "dose.dcm", slope, HEIGHTS)
+    (goals := tmp_path / "goals.txt").write_text("PTV Dmean > 50 Gy\nPTV_2 Dmean > 50 Gy\n")
+    rois = [(name, prism(square(3, (x, 0)), [0, 3])) for name, x in (("PTV", 0), ("ptv", 30), ("PTV_2", -30))]
+    found = dvh(rois, "--goals", goals).json
+    assert [(goal["verdict"], goal["value"]) for goal in found["goals"]] == [
+        ("unmatched", None),
+        ("missed", pytest.approx(45, abs=0.01)),
+    ]
+    assert "Number 12 is now 'ptv_3'" in " ".join(found["notes"])
+    builders.edit(tmp_path / "dose.dcm", Manufacturer="dicomnode", SeriesDescription="ACCUM 3/35 fx")
+    assert "'ACCUM 3/35 fx', and not the dose of the whole course" in dvh(rois, "--goals", goals).refusal
+    builders.edit(tmp_path / "dose.dcm", SeriesDescription="ACCUM 35/35 fx")
+    assert dvh(rois, "--goals", goals).json["goals"] == found["goals"]
+
+
+def test_an_roi_without_any_dose_has_its_volume_at_zero(dvh, tmp_path):
+    builders.dose(tmp_path / "dose.dcm", lambda x, y, z: 0 * x, HEIGHTS)
+    metrics = dvh(CUBE, "--metric", "V0Gy", "--metric", "V0.01Gy").json["structures"]["Cube"]["metrics"]
+    assert (metrics["V0Gy"], metrics["V0.01Gy"], metrics["Dmax"]) == (100, 0, 0)
+
+
 def test_nelms_analytic_values_are_met():
     errors = np.array(list(relative_errors(unpacked("nelms")).values()))
     assert errors.size == 630

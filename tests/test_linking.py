@@ -152,6 +152,35 @@ def test_an_empty_patient_id_links_nothing(course):
         link(course)
 
 
+def test_two_patients_without_an_id_keep_their_own_records_and_plans(course, tmp_path):
+    course.add_cbct(3)
+    builders.record(course.folder / "record.dcm", course.plan, 4, MONDAY + datetime.timedelta(3))
+    own = {"StudyInstanceUID": "1.2.4.1", "FrameOfReferenceUID": "1.2.4.2"}
+    plan = builders.plan(tmp_path / "other/plan.dcm", builders.structure_set(tmp_path / "other/rs.dcm", []), 30)
+    builders.dose(tmp_path / "other/dose.dcm", slope, [0, 3], plan)
+    for day in range(4):
+        builders.record(tmp_path / f"other/{day}.dcm", plan, day + 1, MONDAY + datetime.timedelta(day))
+    edit(tmp_path / "other", **own)
+    edit(tmp_path, PatientID="")
+    case = only_case(collect(tmp_path), "accumulate", Settings(), course.plan.SOPInstanceUID)
+    assert case.schedule.delivered == 4
+    assert "another plan" not in " ".join(case.course.notes).replace("If they were another plan's", "")
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_one_slice_without_a_position_is_left_out_and_several_are_a_gap(course, listed):
+    if not listed:
+        (course.folder / "rtstruct.dcm").unlink()
+    edit(course.folder / "ct/009.dcm", ImagePositionPatient=None)
+    coronal = {"SOPInstanceUID": uid.generate_uid(), "ImageOrientationPatient": [1, 0, 0, 0, 0, -1]}
+    edit(shutil.copy(course.folder / "ct/003.dcm", course.folder / "ct/key.dcm"), **coronal)
+    assert link(course, "synthesize").ct.z.tolist() == [z for z in range(-30, 31, 3) if z != -6]
+    (course.folder / "ct/key.dcm").unlink()
+    edit(course.folder / "ct/010.dcm", ImagePositionPatient=None)
+    with pytest.raises(Refusal, match=r"between z = -9.0 and 0.0 mm. 2 of its images"):
+        link(course, "synthesize")
+
+
 def test_a_differing_birth_date_is_reported_and_not_refused(course):
     course.add_cbct()
     edit(course.folder / "rtplan.dcm", PatientBirthDate="19500101")

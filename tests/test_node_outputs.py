@@ -48,7 +48,9 @@ def runs(monkeypatch):
         yield write_probabilities(maps, series, key, "PROBABILITY", 5004)
         yield (plan := write_plan(like, course.structure_set, None, 1, key, "ACCUM", 5002, ""))
         yield write_dose(dose, like, plan, key, "ACCUM", 5003)
-        for extra in settings.extras:
+        if "clinical" in settings.extras:
+            yield write_dose(dose, like, course.dose.plan, f"{key} clinical", "CLINICAL", 5019)
+        for extra in set(settings.extras) - {"clinical"}:
             for name in ("low", "high") if extra == "bounds" else (extra,):
                 yield from extra_objects(name, dose, like, course.structure_set, None, 1, key, "ACCUM", "", ["1.2"])
 
@@ -112,7 +114,7 @@ def test_each_destination_gets_only_what_it_asks_for_and_our_seg_routed_back_is_
     with (
         pacs("PLAIN") as (plain, got_plain),
         pacs("BOUNDS", [*UNCOMPRESSED, uid.RLELossless], extras=["bounds"]) as (bounds, got_bounds),
-        pacs("TPS", extras=["eqd2"], probability_maps=False) as (tps, got_tps),
+        pacs("TPS", extras=["eqd2", "clinical"], probability_maps=False) as (tps, got_tps),
         serve(plain, bounds, tps, settings={"extras": ["bed"]}),
     ):
         node.send(course.folder)
@@ -123,9 +125,9 @@ def test_each_destination_gets_only_what_it_asks_for_and_our_seg_routed_back_is_
         before, itself = node.status(), Destination(ae_title="DICOMNODE", host=LOOPBACK, port=node.port)
         assert list(send([seg, tmp_path / "back.dcm"], "PACS", itself)) == ["", ""]
         assert node.status() == before | {"instances": before["instances"] + 2}
-    assert [settings.extras for settings in runs] == [("bed", "bounds", "eqd2")]
+    assert [settings.extras for settings in runs] == [("bed", "bounds", "clinical", "eqd2")]
     assert names(got_plain) == ["RTPLAN ACCUM", "RTDOSE ACCUM", "SEG PROBABILITY"]
-    assert names(got_tps) == ["RTPLAN ACCUM", "RTPLAN EQD2", "RTDOSE ACCUM", "RTDOSE EQD2"]
+    assert names(got_tps) == ["RTPLAN EQD2", "RTDOSE EQD2", "RTDOSE CLINICAL"]
     doses = [f"{kind} {name}" for kind in ("RTPLAN", "RTDOSE") for name in ("ACCUM", "LOW", "HIGH")]
     assert names(got_bounds) == [*doses, "SEG PROBABILITY"]
     for got, syntax in ((got_plain[-1], UNCOMPRESSED[0]), (got_bounds[-1], uid.RLELossless)):

@@ -111,6 +111,13 @@ def test_a_deformable_reg_is_inverted_where_the_structures_are_its_source(cube, 
     assert mean_of(cube()) == tilted(*np.linalg.solve(np.eye(3) + SHEAR, CENTRE - [2, -1, 3]))
 
 
+def test_a_peak_at_a_node_is_found_through_a_reg(cube, tmp_path):
+    spike = lambda x, y, z: 20 + 40.0 * ((x == 9) & (y == -7.5) & (z == 0))  # noqa: E731
+    builders.dose(tmp_path / "rd.dcm", spike, np.arange(-42, 43, 6), FrameOfReferenceUID=OTHER)
+    rigid_reg(tmp_path / "reg.dcm", FRAME, OTHER, rigid((4, 0, -3)))
+    assert cube().json["structures"]["Cube"]["metrics"]["Dmax"] == pytest.approx(60, abs=0.01)
+
+
 def test_where_a_deformation_is_undefined_the_dose_is_unknown(cube, tmp_path):
     deformable_reg(tmp_path / "reg.dcm", FRAME, OTHER, lambda at: np.where(at[..., :1] > 1, np.nan, 0 * at))
     assert cube().json["structures"]["Cube"]["coverage"] == pytest.approx(0.25, abs=0.01)
@@ -124,6 +131,13 @@ def test_among_several_regs_a_deformable_one_wins_and_otherwise_the_user_chooses
     deformable_reg(tmp_path / "reg.dcm", FRAME, OTHER, linear)
     assert mean_of(cube()) == tilted(*CENTRE + linear(CENTRE))
     assert mean_of(cube("--registration", "offline")) == tilted(11, -8, 3)
+
+
+def test_a_reg_without_its_matrix_is_not_the_identity(cube, tmp_path):
+    registration = rigid_reg(tmp_path / "reg.dcm", FRAME, OTHER, np.eye(4))
+    del registration.RegistrationSequence[1].MatrixRegistrationSequence
+    registration.save_as(tmp_path / "reg.dcm")
+    assert "is missing or not rigid" in cube().refusal
 
 
 def test_a_deformable_reg_that_is_cut_short_or_another_patients_is_refused(cube, tmp_path):

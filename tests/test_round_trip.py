@@ -23,6 +23,7 @@ from tests.servers import LOOPBACK, free_port, orthanc, storescp
 from tests.test_synthesis import thorax_ct
 from tests.validators import our_errors
 
+TEMPLATE = "SYNTH T={rounded}%"
 RT = ("RTSTRUCT", "RTPLAN", "RTDOSE")
 
 
@@ -32,13 +33,13 @@ def trip(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trip")
     course = builders.Course(folder / "input")
     course.add_cbct(error=(2, 0, 0))
-    extras = ["bounds", "eqd2", "bed"]
+    extras = ["bounds", "eqd2", "bed", "clinical"]
     compute.accumulate([course.folder], folder / "course", delivered=30, extra=extras, samples=8, sampler="laplace")
     slices = thorax_ct(folder / "thorax", range(-150, 131, 10), FrameOfReferenceUID="1.2.3.7")
     rois = [("GTV", prism(circle(12, (-70, 10)), [-10, 0])), ("Couch", prism(circle(160, count=5000), [0]))]
     kinds = {"GTV": "GTV", "Couch": "SUPPORT"}
     builders.structure_set(folder / "thorax/rs.dcm", rois, slices, kinds, FrameOfReferenceUID="1.2.3.7")
-    compute.synthesize([folder / "thorax"], folder / "breath", phases=2, model="population")
+    compute.synthesize([folder / "thorax"], folder / "breath", phases=2, model="population", phase_description=TEMPLATE)
 
     port, onward = free_port(), free_port()
     files = sorted(folder.glob("*/dicom/*/*.dcm"))
@@ -77,6 +78,17 @@ def test_the_validators_find_nothing_before_or_after_the_trip(trip):
             if written.parent.name.startswith(RT):
                 dumped = subprocess.run([program("drtdump"), path], capture_output=True, text=True, check=True)
                 assert (dumped.stderr, "object" in dumped.stdout) == ("", True)
+
+
+def test_the_phases_are_described_as_asked_and_the_clinical_plan_is_referenced_only_as_asked(trip):
+    written = {path.parent.name: pydicom.dcmread(path) for path in one_of_each(trip)}
+    described = [written[f"CT_400{k}"].SeriesDescription for k in range(3)]
+    assert described == ["SYNTH T=0%", "SYNTH T=50%", "SYNTH 4D, AVG"]
+    clinical = pydicom.dcmread(trip / "input/rtplan.dcm").SOPInstanceUID
+    doses = {name: dose for name, dose in written.items() if dose.Modality == "RTDOSE"}
+    of_it = [name for name, d in doses.items() if d.ReferencedRTPlanSequence[0].ReferencedSOPInstanceUID == clinical]
+    assert of_it == ["RTDOSE_5019"]
+    assert doses["RTDOSE_5019"].PixelData == doses["RTDOSE_5003"].PixelData
 
 
 def test_what_came_back_reads_as_what_was_computed(trip, cli):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.dose.dvh import Region
 from dicomnode.errors import Refusal
+from dicomnode.geometry import polygons
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.volume import Volume
 from tests import builders
@@ -107,3 +108,44 @@ def test_the_contours_of_one_roi_may_come_in_several_items(read):
 def test_contours_that_could_be_misread_are_refused(read, change, cause):
     with pytest.raises(Refusal, match=cause):
         read(prism(square(5), [0]), prism(square(5), [3]), change=change)
+
+
+def test_the_area_of_a_plane_counts_dense_and_coarse_pieces_and_crossing_edges():
+    for count in (90, 1200, 12_000):
+        pieces = [circle(20, count=count), square(10, (50, 40)), square(10, (-50, -60))]
+        assert polygons.area(pieces) == pytest.approx(np.pi * 400 + 800, rel=2e-3)
+    assert polygons.area([np.array([[0.0, 0], [20, 20], [0, 20], [20, 0]])]) == pytest.approx(200, rel=2e-3)
+
+
+@pytest.mark.parametrize("centre", [0, 60])
+def test_a_hole_or_a_notch_that_ends_leaves_the_skin_where_it_is(read, centre):
+    notched = np.array([[-80, -80], [80, -80], [80, -20], [40, -20], [40, 20], [80, 20], [80, 80], [-80, 80]])
+    cut = prism(notched, [0, 3]) if centre else prism(square(80), [0, 3]) + prism(square(20), [0, 3])
+    found = region(*read(cut + prism(square(80), [6, 9])))
+    assert found.volume_cc == pytest.approx(307.2 - 9.6)
+    assert share(found, lambda x, y, z: x < -79) * found.volume_cc == pytest.approx(1.92, rel=0.06)
+    assert float(found.points[:, :2].abs().max()) < 80.1
+    if not centre:
+        assert share(found, lambda x, y, z: (x.abs() < 19.5) & (y.abs() < 19.5) & (z < 4.49)) == 0
+
+
+def test_sparse_rois_do_not_set_the_slices_and_rounding_does_not_split_one(read):
+    sparse = prism(square(40), [-60, 0, 60])
+    ring = prism(square(10), SLICES[5:15]) + prism(square(5), SLICES[5:15] + 0.06)
+    _, _, ring, clip = read(sparse, sparse, ring, prism(square(2), [0]), slices=None)
+    assert (ring.volume_cc, clip.volume_cc) == pytest.approx((9, 0.048))
+
+
+def test_without_the_ct_a_change_of_spacing_is_no_gap(read):
+    (found,) = read(prism(square(10), [0, 2.5, 5, 7.5, 11.25, 16.25, 21.25]), slices=None)
+    assert found.volume_cc == pytest.approx(10)
+
+
+@pytest.mark.parametrize("kind", ["CLOSED_PLANAR", "CLOSEDPLANAR_XOR"])
+def test_a_ring_with_an_island_is_read_as_either_type(read, kind):
+    def retype(dataset):
+        for contour in dataset.ROIContourSequence[0].ContourSequence:
+            contour.ContourGeometricType = kind
+
+    (found,) = read([contour for half in (6, 2, 10) for contour in prism(square(half), [0, 3])], change=retype)
+    assert found.volume_cc == pytest.approx((400 - 144 + 16) * 0.006)

@@ -54,6 +54,21 @@ def test_beams_are_summed_only_when_each_is_there_and_no_total_is(cli, course, a
     assert mean() == 17
 
 
+def test_a_dose_difference_or_a_relative_dose_hides_no_dose_in_gray(add, mean):
+    add("error", 1, "PLAN", DoseType="ERROR")
+    add("relative", 100, "PLAN", DoseUnits="RELATIVE")
+    add("gray", 60, "FRACTION")
+    assert mean() == 60
+
+
+def test_without_its_plan_a_second_fraction_group_is_not_the_course(cli, course, add):
+    add("boost", 10, "FRACTION", group=2)
+    course.add_cbct()
+    (course.folder / "rtplan.dcm").unlink()
+    refusal = cli("accumulate", course.folder, "--fractions", 30, "--out", course.folder.parent / "out").refusal
+    assert "no one fraction" in refusal
+
+
 def test_physical_and_weighted_beams_are_not_added(cli, course, add):
     add("first", 7, "BEAM", [1])
     add("second", 9, "BEAM", [2], DoseType="EFFECTIVE")
@@ -69,6 +84,20 @@ def test_one_fraction_group_never_passes_for_the_plan(cli, course, add, mean):
     assert mean() == 60
     course.add_cbct()
     assert "no one fraction" in cli("accumulate", course.folder, "--out", course.folder.parent / "out").refusal
+    for group in groups:
+        group.ReferencedBeamSequence = [item(ReferencedBeamNumber=number) for number in (1, 2)]
+    edit(course.folder / "rtplan.dcm", FractionGroupSequence=groups)
+    add("first", 25, "BEAM", [1], group=1)
+    add("boost", 5, "BEAM", [2], group=2)
+    assert "cannot be summed over the plan's fraction groups" in cli("dvh", course.folder).refusal
+
+
+def test_a_session_that_is_as_high_as_all_the_beams_courses_is_held(cli, course, add):
+    add("dose", 25, "FRACTION_SESSION")
+    group = item(NumberOfFractionsPlanned=5, ReferencedBeamSequence=[item(BeamDose=2.5), item(BeamDose=2.5)])
+    edit(course.folder / "rtplan.dcm", FractionGroupSequence=[group])
+    course.add_cbct()
+    assert "that of all 5 fractions" in cli("accumulate", course.folder, "--out", course.folder.parent / "out").refusal
 
 
 @pytest.mark.parametrize("summation", ["MULTI_PLAN", "PLAN"])
@@ -92,6 +121,7 @@ def test_the_sum_of_two_plans_is_never_taken_for_one_of_them(cli, course, add, m
     [
         ("FRACTION", 2.1, 60, "maximum is only 2.1 Gy, and the plan gives 60 Gy"),
         ("FRACTION", 2.1, None, "maximum is only 2.1 Gy"),
+        ("PLAN", 1000, 30, "gives each a whole course's dose"),
         ("FRACTION_SESSION", 42, 40, "42 Gy is that of all 30 fractions"),
         ("FRACTION_SESSION", 63, None, "63 Gy is that of all 30 fractions"),
     ],

@@ -15,7 +15,7 @@ from dicomnode.errors import Refusal
 from dicomnode.pipelines.cases import AccumulationCase, SynthesisCase, only_case
 from dicomnode.pipelines.points import read_points
 from dicomnode.pipelines.result import Result
-from dicomnode.pipelines.settings import DEFAULT_MODEL, Method, Progress, Settings
+from dicomnode.pipelines.settings import DEFAULT_MODEL, PHASE_DESCRIPTION, Method, Progress, Settings
 from dicomnode.pipelines.staging import staged
 
 
@@ -36,6 +36,9 @@ def synthesize(
     target: Annotated[
         list[str] | None, Option(metavar="ROI", help="Gets a motion envelope. Repeatable. Default: the GTVs.")
     ] = None,
+    phase_description: Annotated[
+        str, Option(metavar="TEXT", help="Of each phase's series, with {percent} (30.0) or {rounded} (30).")
+    ] = PHASE_DESCRIPTION,
     points: options.Points = None,
     allow_incomplete: options.AllowIncomplete = False,
     device: options.OnDevice = "auto",
@@ -55,6 +58,7 @@ def synthesize(
         phases=phases,
         model=model,
         targets=target or (),
+        phase_description=phase_description,
         allow_incomplete=allow_incomplete,
         device=device,
         seed=seed,
@@ -92,7 +96,7 @@ def accumulate(
         ),
     ] = None,
     extra: Annotated[
-        list[str] | None, Option(metavar="bounds|eqd2|bed", help="Also write this as an RTDOSE. Repeatable.")
+        list[str] | None, Option(metavar="bounds|eqd2|bed|clinical", help="Also write this as an RTDOSE. Repeatable.")
     ] = None,
     metric: options.Metrics = None,
     prescription_gy: options.PrescriptionGy = None,

@@ -49,5 +49,9 @@ def shortest_chains(links: Sequence[Link], start: str, goals: set[str], avoiding
     return [chain for goal in sorted(goals) for chain in reached.get(goal, ())]
 
 
+def reverse(chain: Chain) -> Chain:
+    return tuple(Link(header, end, start) for header, start, end in reversed(chain))
+
+
 def described(chain: Chain) -> str:
     return " and then ".join(f"{link.header.name} ({link.header.uid})" for link in chain)

@@ -151,6 +151,12 @@ def listing(headers: Iterable[Header]) -> str:
     return ", ".join(f"{h.name} ({h.uid})" if h.label else h.name for h in headers)
 
 
+def of_one_patient(first: Header, second: Header) -> bool:
+    """Without a patient ID, only a UID that they share can say so."""
+    shared = first.study == second.study != "" or first.frame == second.frame != ""
+    return first.patient_id == second.patient_id and (first.patient_id != "" or shared)
+
+
 def check_same_patient(headers: Sequence[Header]) -> list[str]:
     """Refuses a link across patient IDs. Returns a note if only names or birth dates differ."""
     for header in headers:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from dicomnode.dicom.cbcts import LONGEST_BREAK_DAYS, DailyImage, daily_images, with_doses
-from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, listing
+from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, listing, of_one_patient
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.planning import structure_set_of
 from dicomnode.dicom.radiation import radiation_of, why_no_static_cloud
@@ -47,7 +47,7 @@ def link_course(collection: Collection, anchor: str, waivers: Waivers) -> Course
     """The course of the plan that `doses_by_plan` files under `anchor`."""
     plans = plans_in(collection)
     plan, claims = next(plan for plan in plans if plan.anchor == anchor), claims_on_cbcts(collection, plans)
-    others = [other for other in plans if other is not plan and other.patient_id == plan.patient_id]
+    others = [other for other in plans if other is not plan and of_one_patient(other.doses[0], plan.doses[0])]
     cbcts = cbcts_of(plan, claims)
     if not cbcts:
         raise Waiting(
@@ -89,7 +89,7 @@ def _records(
     collection: Collection, plan: Plan, images: Sequence[DailyImage], waivers: Waivers
 ) -> tuple[list[Header], list[Header], list[str]]:
     """This plan's, those of other plans, and notes."""
-    treated = treatments(collection, plan.patient_id)
+    treated = treatments(collection, plan.doses)
     own = [header for header in treated if plan.anchor in header.plans]
     foreign = [header for header in treated if header.plans and plan.doses[0].plans and header not in own]
     elsewhere = ({day_of(h.when) for h in foreign} - {day_of(h.when) for h in own}) & {image.day for image in images}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from dicomnode.dicom.chains import Chain, Link, described, links_of, shortest_chains
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, listing
@@ -58,6 +59,11 @@ def link_pair(collection: Collection, choice: Choice) -> DosePair:
     chain = _chain(links, structure_set, dose.first)
     if chain:
         notes.append(f"The dose is in another frame of reference, and was read through {described(chain)}.")
+    elif chosen:
+        raise Refusal(
+            "The dose and the structures share a frame of reference, so --registration cannot say which way to move "
+            "them. Export the dose in its own frame, or leave the option out."
+        )
     elif registrations:
         notes.append("The dose and the structures share a frame of reference, so no REG was used.")
     ct = collection.series_of(structure_set)
@@ -76,10 +82,9 @@ def _doses(collection: Collection, wanted: str | None) -> list[Header]:
     if not grids:
         raise Refusal("The input has no RTDOSE with a dose grid. Give one, with its structure set.")
     if one := next((dose for dose in grids if dose.uid == wanted), None):
-        partial = one.detail["summation"] in ("BEAM", "BEAM_SESSION", "FRACTION")
-        key = one.plans, one.frame, one.detail["summation"], one.detail["type"]
+        key, part = (one.plans, one.frame, one.detail["summation"], one.detail["type"]), itemgetter("groups", "beams")
         alike = [h for h in grids if (h.plans, h.frame, h.detail["summation"], h.detail["type"]) == key]
-        return alike if partial else [one]
+        return [one, *(other for other in alike if part(other.detail) != part(one.detail))]  # with its other parts
     heads = {collection.by_uid.get(anchor, doses[0]).uid: doses for anchor, doses in groups.items()}
     headers = [collection.by_uid[uid] for uid in heads]
     if wanted is not None:

@@ -18,7 +18,7 @@ from dicomnode.dicom.limits import Unreadable
 
 UNDEFINED = 0xFFFFFFFF
 ITEM, ITEM_END, SEQUENCE_END = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD
-ROI_NUMBER, CONTOUR_DATA = 0x30060022, 0x30060050
+ROI_NUMBER, CONTOUR_DATA, PIXEL_DATA = 0x30060022, 0x30060050, 0x7FE00010
 SEQUENCES = {tag for tag, entry in DicomDictionary.items() if entry[0] == "SQ"}
 LONG_VRS = {vr.encode() for vr in EXPLICIT_VR_LENGTH_32}
 TRUNCATED, MALFORMED = "it is truncated", "its sequences are malformed"
@@ -57,17 +57,19 @@ def top_level(content: bytes, start: int, implicit: bool, little: bool) -> Itera
 
 def _walk(content: bytes, at: int, dataset: _Open) -> Iterator[tuple[int, int]]:
     stack, rois, contours, points = [dataset], 0, 0, 0
+    past_pixels = False
     for elements in itertools.count():
         limits.ELEMENTS.check(elements)
         while len(stack) > 1 and at == stack[-1].end and not stack[-1].delimited:
             stack.pop()
         end, delimited, holds, implicit, order = stack[-1]
         holds_items = holds != "elements"
-        if len(stack) == 1 and end - at < 8 and not content[at:].strip(b"\0 \r\n"):
+        if len(stack) == 1 and end - at < 8 and (past_pixels or not content[at:].strip(b"\0 \r\n")):
             return
         group, number, length = order.head.unpack_from(content, at)
         tag, vr = group << 16 | number, b""
         if len(stack) == 1:
+            past_pixels = tag >= PIXEL_DATA
             yield tag, at
         at += 8
         if tag == (SEQUENCE_END if holds_items else ITEM_END) and (delimited or at == end):

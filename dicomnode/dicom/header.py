@@ -312,9 +312,11 @@ def _dose(dataset: Dataset) -> dict[str, Any]:
 def _registration(dataset: Dataset) -> dict[str, Any]:
     entries = []
     for entry in items(dataset, "RegistrationSequence"):
-        matrix = np.eye(4)
+        steps = list(items(entry, "MatrixRegistrationSequence", "MatrixSequence"))
+        # Another frame without a matrix is nowhere known, and zeros are refused wherever they are used.
+        matrix = np.eye(4) * bool(steps or text(entry, "FrameOfReferenceUID") == text(dataset, "FrameOfReferenceUID"))
         # PS3.3 C.20.2.1.1: the first matrix of the sequence is applied first.
-        for step in items(entry, "MatrixRegistrationSequence", "MatrixSequence"):
+        for step in steps:
             matrix = numbers(step, "FrameOfReferenceTransformationMatrix").reshape(4, 4) @ matrix
         images = [i for i in items(entry, "ReferencedImageSequence") if text(i, "ReferencedSOPInstanceUID")]
         classes = {text(image, "ReferencedSOPClassUID") for image in images}

@@ -19,7 +19,8 @@ def doses_by_plan(collection: Collection, ours: bool = False) -> dict[str, list[
     groups: dict[str, list[Header]] = defaultdict(list)
     grids, recalculated = _grids(collection, ours), recalculated_doses(collection)
     for dose in [dose for dose in grids if dose not in recalculated] or (grids if ours else []):
-        groups[dose.plans[0] if len(set(dose.plans)) == 1 else dose.uid].append(dose)
+        # One of ours that references a clinical plan is no part of that plan's dose.
+        groups[dose.plans[0] if len(set(dose.plans)) == 1 and not dose.ours else dose.uid].append(dose)
     return groups
 
 
@@ -68,6 +69,7 @@ def structure_set_of(
         on_cbct = {series.uid for series in collection.cbcts()}
         found = [h for h in found if not (exactly and on_cbct & set(h.detail["series"]))]
         notes = ["The structure set was linked to the dose by its frame of reference alone."]
+        notes += [f"The one that the plan or the dose references ({uid}) is not here." for uid in wanted[:1]]
     if not found:
         which = f"that the plan references ({wanted[0]})" if wanted and exactly else "in the dose's frame of reference"
         others = (

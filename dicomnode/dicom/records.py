@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from dicomnode.dicom.collection import Collection
+from dicomnode.dicom.collection import Collection, of_one_patient
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.series import day_of
 from dicomnode.errors import Refusal
@@ -26,8 +26,14 @@ class OtherPlans:
     undated: bool = False  # one has neither a record nor a CBCT, and could have come first
 
 
-def treatments(collection: Collection, patient_id: str) -> list[Header]:
-    return [h for h in collection.of_kind("RTRECORD") if h.detail["beams"] and h.patient_id == patient_id]
+def treatments(collection: Collection, doses: Sequence[Header]) -> list[Header]:
+    """The records of the patient whom these doses are for."""
+
+    def is_theirs(record: Header, dose: Header) -> bool:
+        of_its_plan = record.patient_id == dose.patient_id and not set(record.plans).isdisjoint(dose.plans)
+        return of_its_plan or of_one_patient(record, dose)
+
+    return [h for h in collection.of_kind("RTRECORD") if h.detail["beams"] and any(is_theirs(h, d) for d in doses)]
 
 
 def numbered(records: Sequence[Header]) -> list[tuple[datetime.date, int]]:

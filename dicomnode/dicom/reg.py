@@ -32,7 +32,7 @@ def read_match(header: Header, from_frame: str, to_frame: str) -> RigidTransform
             and np.linalg.det(rotation) > 0
             and np.allclose(matrix[3], [0, 0, 0, 1], atol=1e-6)
         ):
-            raise Refusal(f"The matrix of {header.name} is not rigid, so it is no couch match. Export it again.")
+            raise Refusal(f"The matrix of {header.name} is missing or not rigid. Export a rigid registration.")
     return RigidTransform(np.linalg.inv(matrices[to_frame]) @ matrices[from_frame], from_frame, to_frame)
 
 

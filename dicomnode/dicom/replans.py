@@ -115,7 +115,7 @@ def _weigh(
     """What was recorded at treatment must agree. An offline match only chooses among the plans that it leaves."""
     if len(possible) == 1:
         return Claim(series, tuple(possible))
-    records = [h for h in treatments(collection, series.first.patient_id) if day_of(h.when) == series.day]
+    records = [h for h in treatments(collection, [p.doses[0] for p in possible]) if day_of(h.when) == series.day]
     online = _matched_to(series, [header for header in matches if is_online(header)], possible)
     # A dose on a copy of a plan could be any plan's.
     of_doses = [[plan for plan in possible if plan.anchor in dose.plans] for dose in doses]

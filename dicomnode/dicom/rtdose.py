@@ -64,10 +64,17 @@ def _read_one(header: Header) -> Volume:
 
 
 def write_dose(
-    dose: Volume, like: Dataset, plan: Dataset, key: str, label: str, series_number: int, effective: bool = False
+    dose: Volume,
+    like: Dataset,
+    plan: Header | Dataset,
+    key: str,
+    label: str,
+    series_number: int,
+    effective: bool = False,
 ) -> Dataset:
     """A plan's dose, stored along the patient's axes. An `effective` one is biologically weighted."""
-    grid: Grid = dose.grid
+    dose = _on_even_frames(dose)
+    grid = dose.grid
     # 16 bits resolve 1 mGy in 65 Gy, and dciodvfy cannot check a dose of 32.
     scaling = f"{max(float(dose.values.max()), 1e-3) / 65_500:.6e}"
     frames = np.rint(dose.numpy().clip(0).astype(float) / float(scaling)).astype("<u2")
@@ -91,6 +98,17 @@ def write_dose(
         )
     )
     return dataset
+
+
+def _on_even_frames(dose: Volume) -> Volume:
+    """The standard allows uneven ones, but not every reader does. The finest spacing keeps each if it can."""
+    x, y, z = dose.grid.axes
+    if len(z) < 3 or np.ptp(steps := np.diff(z)) < 1e-3:
+        return dose
+    multiples = steps / steps.min()
+    step = steps.min() if np.abs(multiples - multiples.round()).max() < 0.01 else steps.min() / 2
+    even = np.linspace(z[0], z[-1], min(round((z[-1] - z[0]) / step), 4 * len(z)) + 1)
+    return dose.resampled_to(Grid(x, y, even, dose.grid.frame))
 
 
 def _dose_type(effective: bool) -> str:

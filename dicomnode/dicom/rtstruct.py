@@ -17,7 +17,7 @@ from dicomnode.geometry.solids import Plane
 from dicomnode.geometry.structure import Structure
 
 STUDY_SOP_CLASS = "1.2.840.10008.3.1.2.3.1"
-SAME_PLANE_MM = 0.05
+SAME_PLANE_MM, THICKEST_SLICE_MM = 0.05, 7.5
 
 
 def read_structures(header: Header, slices: np.ndarray | None = None) -> list[Structure]:
@@ -42,18 +42,21 @@ def read_structures(header: Header, slices: np.ndarray | None = None) -> list[St
             raise Refusal(f"ROI '{name}' of {header.name} cannot be read: {error}. Export it again.") from error
         if (planes or len(points)) and text(roi, "ReferencedFrameOfReferenceUID") not in ("", header.frame):
             raise Refusal(f"{header.name} has ROIs in several frames of reference. Export one set for each.")
-        kind, colour = kinds.get(number, ""), _colour(drawn[number])
-        structures.append(Structure(name, header.frame, planes, np.empty(0), points, kind, colour, number or 0))
+        kind, colour, own = kinds.get(number, ""), _colour(drawn[number]), text(roi, "ROIName")
+        about = kind, colour, number or 0, own if own != name else ""
+        structures.append(Structure(name, header.frame, planes, np.empty(0), points, *about))
     if slices is None:
         slices = _slices_implied(structures)
     return [replace(structure, slices=slices) for structure in structures]
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
-    unique: dict[str, str] = {}
+    """A repeated name gets a number, which never makes it another ROI's."""
+    names, unique = list(names), dict[str, str]()
+    reserved = {name.casefold() for name in names}
     for name in names:
         candidate, count = name or "ROI", 1
-        while candidate.casefold() in unique:
+        while candidate.casefold() in unique or (candidate != name and candidate.casefold() in reserved):
             count += 1
             candidate = f"{name[:60] or 'ROI'}_{count}"
         unique[candidate.casefold()] = candidate
@@ -79,8 +82,8 @@ def _read_contours(entries: Sequence[Dataset]) -> tuple[tuple[Plane, ...], np.nd
         if len(data) % 3 or not (np.abs(data) < 1e4).all():
             raise ValueError("its coordinates are not triples of numbers within 10 m of the origin")
         vertices = data.reshape(-1, 3)
-        # Some count a closing point that they do not write. More are lost where a long value is cut.
-        if len(vertices) < (stated := _number(contour, "NumberOfContourPoints") or 0) - 1:
+        # Some count a closing point that they do not write, or the coordinates. More are lost by a cut value.
+        if len(vertices) < (stated := _number(contour, "NumberOfContourPoints") or 0) - 1 and stated != len(data):
             raise ValueError(f"a contour has only {len(vertices)} of its {stated} points")
         if not shape and len(vertices):
             raise ValueError("a contour does not say whether it is closed")
@@ -92,10 +95,14 @@ def _read_contours(entries: Sequence[Dataset]) -> tuple[tuple[Plane, ...], np.nd
             polygon = vertices[:-1] if (vertices[0] == vertices[-1]).all() else vertices
             if len(polygon) >= 3 and np.ptp(vertices[:, :2], axis=0).min() > 0:
                 closed.append(polygon)
+    # Contours of one slice may be rounded differently, but never by much of the step to the next.
+    steps = np.diff(np.sort([vertices[:, 2].mean() for vertices in closed]))
+    steps = steps[steps > SAME_PLANE_MM]
+    within = np.clip(np.quantile(steps, 0.75) / 10 if len(steps) else 0, SAME_PLANE_MM, 3 * SAME_PLANE_MM)
     by_height: list[tuple[float, dict[bytes, np.ndarray]]] = []
     for vertices in sorted(closed, key=lambda vertices: vertices[:, 2].mean()):
         z, polygon = float(vertices[:, 2].mean()), vertices[:, :2]
-        if not by_height or z - by_height[-1][0] > SAME_PLANE_MM:
+        if not by_height or z - by_height[-1][0] > within:
             by_height.append((z, {}))
         # A twin would cancel it, wherever it starts and whichever way it runs.
         by_height[-1][1].setdefault((polygon[np.lexsort(polygon.T)] + 0.0).tobytes(), polygon)
@@ -105,6 +112,7 @@ def _read_contours(entries: Sequence[Dataset]) -> tuple[tuple[Plane, ...], np.nd
 def _on_the_slices(structures: Sequence[Structure]) -> list[Structure]:
     """Without those drawn between the slices: more finely than the longest ROI, and than most others."""
     steps = {s: np.median(np.diff([plane.z for plane in s.planes])) for s in structures if len(s.planes) > 2}
+    steps = {structure: step for structure, step in steps.items() if structure.is_anatomy and step <= THICKEST_SLICE_MM}
     if not steps:
         return list(structures)
     longest = max(steps, key=lambda structure: structure.planes[-1].z - structure.planes[0].z)
@@ -123,9 +131,11 @@ def _slices_implied(structures: Sequence[Structure]) -> np.ndarray:
         return z
     steps = np.diff(z)
     beside = np.r_[steps[1], steps, steps[-2]]
-    # A step like its neighbour is the CT's spacing there; one unlike both is a gap.
-    regular = np.minimum(np.abs(steps - beside[:-2]), np.abs(steps - beside[2:])) < 0.1 * steps
-    counts = np.where(regular, 1, (steps / np.minimum(beside[:-2], beside[2:])).round().clip(1))
+    narrow, wide = np.sort([beside[:-2], beside[2:]], axis=0)
+    # A step like its neighbour is the CT's spacing there, and so is one on the way from one spacing to the next.
+    alike = np.minimum(np.abs(steps - narrow), np.abs(steps - wide)) < 0.1 * steps
+    on_the_way = (steps < wide) & (steps < 2.05 * narrow) & (wide < 2.05 * steps)
+    counts = np.where(alike | on_the_way, 1, (steps / narrow).round().clip(1))
     filled = [np.linspace(a, b, int(n), endpoint=False) for a, b, n in zip(z, z[1:], counts, strict=False)]
     return np.r_[np.concatenate(filled), z[-1]]
 

@@ -66,6 +66,9 @@ class Series:
         slices = [header for header in frames if is_slice(header.detail)]
         if not slices:
             return None
+        axial = [header for header in slices if np.abs(header.detail["orientation"][2::3]).max() < 0.9]
+        slices = axial if len(axial) > 0.75 * len(slices) else slices  # without a few coronal or sagittal key images
+        used = set(map(id, slices))
         slices.sort(key=lambda header: (header.detail["position"][2], header.uid))
         first = slices[0]
         is_cbct = bool(
@@ -73,7 +76,7 @@ class Series:
             or re.search(r"(?<![a-z])(kv)?cbct", first.label, re.IGNORECASE)
             or {first.station, first.model, first.calling_ae} & set(cbct_sources)
         )
-        return cls(tuple(slices), tuple(h for h in frames if not is_slice(h.detail)), is_cbct)
+        return cls(tuple(slices), tuple(h for h in frames if id(h) not in used), is_cbct)
 
     @property
     def first(self) -> Header:
@@ -173,21 +176,40 @@ class Series:
                 f"{self.name} has several images at z = {self.z[steps.argmin()]:.1f} mm, so it is more than "
                 "one volume. Export each phase or acquisition as its own series."
             )
-        gap = None if vouched_for else self._first_gap(lacks_listed)
+        z, numbers = self._with_those_left_out()
+        if not vouched_for:
+            gap = self._first_gap(z, numbers, lacks_listed)
+        else:  # a list vouches for images, and not for their positions
+            hole = len(self.left_out) > 1 and np.diff(z).max() > 2.5 * np.median(steps)
+            gap = int(np.diff(z).argmax()) if hole else None
         if gap is not None:
+            unplaced = f" {len(self.left_out)} of its images are localizers or have no position." * bool(self.left_out)
             raise Refusal(
-                f"{self.name} has a gap: at least one slice is missing between z = {self.z[gap]:.1f} and "
-                f"{self.z[gap + 1]:.1f} mm. Resend the series."
+                f"{self.name} has a gap: at least one slice is missing between z = {z[gap]:.1f} and "
+                f"{z[gap + 1]:.1f} mm.{unplaced} Resend the series."
             )
 
-    def _first_gap(self, lacks_listed: bool) -> int | None:
-        steps = np.diff(self.z)
+    def _with_those_left_out(self) -> tuple[np.ndarray, list[str]]:
+        """Heights and instance numbers, with each image that alone was left out from between two others."""
+        numbers = [header.detail["number"] for header in self.images]
+        left_out = {header.detail["number"] for header in self.left_out}
+        if not left_out or not all(number.isdecimal() for number in numbers):
+            return self.z, numbers
+        own = np.array([int(number) for number in numbers])
+        middles = (own[1:] + own[:-1]) // 2
+        at = np.flatnonzero((np.abs(np.diff(own)) == 2) & np.isin(middles.astype(str), list(left_out)))
+        at = at[np.diff(self.z)[at] > 1.5 * np.diff(self.z).min()]
+        heights = np.insert(self.z, at + 1, (self.z[at] + self.z[at + 1]) / 2)
+        return heights, [str(number) for number in np.insert(own, at + 1, middles[at])]
+
+    @staticmethod
+    def _first_gap(z: np.ndarray, numbers: Sequence[str], lacks_listed: bool) -> int | None:
+        steps = np.diff(z)
         wide = np.flatnonzero(steps > 1.25 * steps.min())
         if not len(wide):
             return None
         multiples = steps / steps.min()
         on_lattice = np.abs(multiples - multiples.round()).max() < 0.05
-        numbers = [header.detail["number"] for header in self.images]
         if on_lattice and all(number.isdecimal() for number in numbers):
             per_step = np.abs(np.diff([int(number) for number in numbers])) / multiples.round()
             if per_step.min() == per_step.max() > 0:  # the numbering skips just where the positions do

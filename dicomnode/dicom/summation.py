@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dicomnode.dicom.collection import Collection, check_same_patient, listing
+from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.header import Header, same_content
+from dicomnode.dicom.values import items
 from dicomnode.errors import Refusal
 
 TOTALS = ("PLAN", "FRACTION", "FRACTION_SESSION", "MULTI_PLAN")
@@ -32,7 +34,8 @@ class PlanDose:
         return self.first.detail["summation"] == "MULTI_PLAN" or len(set(self.first.plans)) > 1
 
     def check_one_fraction_group(self) -> None:
-        if self.of_several_plans or (self.plan and len(self.plan.detail["fractions"]) > 1):
+        later_group = self.first.detail["summation"] != "PLAN" and max(self.first.detail["groups"], default=0) > 1
+        if self.of_several_plans or (len(self.plan.detail["fractions"]) > 1 if self.plan else later_group):
             raise Refusal(
                 "The dose is of several plans or fraction groups, which have no one fraction. Send one plan's."
             )
@@ -60,6 +63,7 @@ def total_of(doses: Sequence[Header], plan: Header | None) -> PlanDose:
         raise Refusal(
             f"One plan has doses in several frames of reference: {listing(doses)}. Send the plan, or only one."
         )
+    doses = [dose for dose in doses if dose.detail["units"] == "GY" and dose.detail["type"] != "ERROR"] or doses
     types = [_summation(dose, plan) for dose in doses]
     best = next((summation for summation in PREFERRED if summation in types), None)
     if best is None:
@@ -69,14 +73,20 @@ def total_of(doses: Sequence[Header], plan: Header | None) -> PlanDose:
     if best.startswith("BEAM"):
         _check_each_once(parts, plan, "beams")
     elif len(parts) > 1 and not (best == "FRACTION" and in_groups):
-        raise Refusal(f"One plan has several total doses: {listing(parts)}. Leave out all but one.")
+        raise Refusal(f"One plan has several total doses: {listing(parts)}. Give only one, with all its planes.")
     if in_groups and best in ("FRACTION", "BEAM"):
         _check_each_once(parts, plan, "groups", repeated=best == "BEAM")
-    if in_groups and best == "BEAM_SESSION":
-        raise Refusal("The beams' sessions are of several fraction groups. Export the plan's total dose.")
+    if plan and in_groups and (best == "BEAM_SESSION" or (best == "BEAM" and _shares_beams(plan))):
+        raise Refusal("The beams' doses cannot be summed over the plan's fraction groups. Export its total dose.")
     if len(kinds := sorted({part.detail["type"] or "PHYSICAL" for part in parts})) > 1:
         raise Refusal(f"The plan's partial doses are {' and '.join(kinds)}, which cannot be added. Export its total.")
     return PlanDose(tuple(parts), plan)
+
+
+def _shares_beams(plan: Header) -> bool:
+    beams = items(parse(plan.path), "FractionGroupSequence", "ReferencedBeamSequence")
+    used = [beam.get("ReferencedBeamNumber") for beam in beams]
+    return any(used.count(number) > 1 for number in plan.detail["beams"])
 
 
 def _summation(dose: Header, plan: Header | None) -> str:
@@ -93,6 +103,7 @@ def _check_each_once(parts: Sequence[Header], plan: Header | None, key: str, rep
     given = sorted(set(given)) if repeated else given
     if plan is None or given != sorted(plan.detail[key]) or not all(dose.detail[key] for dose in parts):
         expected = f"the plan has {plan.detail[key]}" if plan else "the plan is not here to say which it has"
+        remedy = "Export the plan's total dose." if plan else "Add the plan, or export its total dose."
         what = "beams" if key == "beams" else "fraction groups"
         unnamed = "" if all(dose.detail[key] for dose in parts) else " and for some that they do not name"
-        raise Refusal(f"There are doses for {what} {given}{unnamed}, and {expected}. Export the plan's total dose.")
+        raise Refusal(f"There are doses for {what} {given}{unnamed}, and {expected}. {remedy}")

@@ -40,7 +40,13 @@ ALWAYS = (
 WHEN_GIVEN = ("SpecificCharacterSet", "IssuerOfPatientID", "StudyDescription")
 # For each extra dose: the entry of `extras` that asks for it, and its plan's series number. The dose has the next.
 # The node tells them by these numbers in results already on disk, so none may change.
-EXTRA_SERIES = {"low": ("bounds", 5010), "high": ("bounds", 5012), "eqd2": ("eqd2", 5014), "bed": ("bed", 5016)}
+EXTRA_SERIES = {
+    "clinical": ("clinical", 5018),
+    "low": ("bounds", 5010),
+    "high": ("bounds", 5012),
+    "eqd2": ("eqd2", 5014),
+    "bed": ("bed", 5016),
+}
 
 
 def fingerprint(*parts: object) -> str:
@@ -128,6 +134,8 @@ def new_object(
 
 def _copied(source: Dataset, keyword: str) -> object:
     value = source.get(keyword)
+    if keyword.endswith(("Date", "Time")) and value:  # ACR-NEMA's 2026.03.02 and 08:30:00 are not valid DICOM
+        return text(source, keyword).replace("." if keyword.endswith("Date") else ":", "")
     return text(source, keyword) if TO_GB_2312 in str(value) else value
 
 

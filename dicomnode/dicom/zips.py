@@ -79,7 +79,9 @@ class _Unpacking:
                     else:
                         yield None, own
         except FAULTS as error:
-            raise Refusal(f"{name} cannot be unzipped: {error}. Unpack it, or copy it again.") from error
+            raise Refusal(
+                f"{name} cannot be unzipped: {error}. If it was cut short, copy it again. If not, unpack it."
+            ) from error
 
     def _allow(self, size: int) -> None:
         """zipfile gives no more of a member than the size that the directory claims."""

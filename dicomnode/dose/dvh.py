@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from dicomnode.dose.metrics import STANDARD, Metric
-from dicomnode.dose.quadrature import weighted_points
+from dicomnode.dose.quadrature import Placement, weighted_points
 from dicomnode.geometry.grid import require_frame
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
 METRICS = tuple(metric.name for metric in STANDARD)
+WHOLE = 0.999  # the coverage from which an ROI counts as inside the dose grid
 BINS = 2000  # at least, between the least dose and the greatest
 ROUND_WIDTHS = np.outer(10.0 ** np.arange(-5, 40), [1, 2, 5]).ravel()
 AT_LEAST = 1 - 2e-6  # a dose that is this near to a level has reached it: grids are in single precision
@@ -49,7 +50,8 @@ class Dvh:
     mean_gy: float
 
     def volume_at(self, dose_gy: np.ndarray) -> np.ndarray:
-        return np.interp(dose_gy * AT_LEAST, self.dose_gy, self.volume_cc, right=0.0)
+        level = dose_gy * AT_LEAST
+        return np.where(level <= self.dose_gy[0], self.volume_cc[0], np.interp(level, self.dose_gy, self.volume_cc))
 
     def dose_at(self, share: np.ndarray) -> np.ndarray:
         """The least dose in the hottest share of the volume."""
@@ -92,11 +94,10 @@ class Region:
     volume_cc: float  # of the whole structure
 
     @classmethod
-    def of(cls, structure: Structure, dose: Volume, to_dose: Callable[[Tensor], Tensor] | None = None) -> Region:
-        """For a dose in another frame, `to_dose` takes points there, or to NaN where it is undefined."""
-        if to_dose is None:
+    def of(cls, structure: Structure, dose: Volume, placement: Placement | None = None) -> Region:
+        if placement is None:
             require_frame(dose.grid.frame, structure.frame)
-        points, shares = weighted_points(structure, dose, to_dose)
+        points, shares = weighted_points(structure, dose, placement)
         known = dose.grid.contains(points)
         return cls(structure, points[known], shares[known] * structure.volume_cc, structure.volume_cc)
 

@@ -5,12 +5,14 @@ wherever a gradient runs along an axis, and the DVH would be a staircase.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.sampling import touched
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
@@ -21,13 +23,18 @@ EXTREMES = 1000
 AT_ONCE = 500_000
 
 
-def weighted_points(
-    structure: Structure, dose: Volume, to_dose: Callable[[Tensor], Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
+class Placement(NamedTuple):
+    """The maps between an ROI's frame and a dose's. They give NaN where they are undefined."""
+
+    to_dose: Callable[[Tensor], Tensor]
+    from_dose: Callable[[Tensor], Tensor]
+
+
+def weighted_points(structure: Structure, dose: Volume, placement: Placement | None = None) -> tuple[Tensor, Tensor]:
     """(n, 3) points in the dose's frame, and their shares of the volume. They are the same on every run."""
 
     def placed(points: Tensor) -> Tensor:
-        return torch.cat([to_dose(part) for part in points.split(AT_ONCE)]) if to_dose else points
+        return torch.cat([placement.to_dose(part) for part in points.split(AT_ONCE)]) if placement else points
 
     solid, generator = structure.solid.to(dose.device), torch.Generator().manual_seed(0)
     cells, step = _cells(solid, structure.volume_cc)
@@ -48,7 +55,8 @@ def weighted_points(
     if not any(map(len, found)):  # thinner than its pixels everywhere
         return vertices, vertices.new_full([len(vertices)], 1 / len(vertices), dtype=torch.float64)
     # For Dmin and Dmax, with no weight: an interpolated dose peaks on the ROI's surface or at its own nodes.
-    peaks = vertices if to_dose else torch.cat([vertices, _nodes_inside(solid, dose.grid)])
+    around = torch.cat([vertices, *(points[::20] for points in found)])
+    peaks = torch.cat([vertices, _nodes_inside(solid, dose.grid, around, placement)])
     found.append(peaks[_tails(peaks, dose, EXTREMES)])
     shares = torch.cat([*weights, weights[0].new_zeros(len(found[-1]))])
     return torch.cat(found), shares / shares.sum()
@@ -62,9 +70,7 @@ def _cells(solid: Volume, volume_cc: float) -> tuple[Tensor, float]:
     parts = int(np.ceil(least_block / step))
     block = parts * step
     blocks = Grid.covering(low, high, block, solid.grid.frame)
-    # A Gaussian is cut at four deviations, which here is just past a block's faces.
-    touched = Volume((solid.values > 0).float(), solid.grid).resampled_to(blocks, block / 7).values > 0
-    centres = blocks.points(solid.device)[touched]
+    centres = blocks.points(solid.device)[touched(solid.values > 0, solid.grid, blocks)]
     parts = int(np.clip(np.cbrt(MOST_CELLS / max(len(centres), 1)), 1, parts))
     return _divided(centres, block, parts), block / parts
 
@@ -74,13 +80,14 @@ def _divided(centres: Tensor, size: float, parts: int) -> Tensor:
     return (centres[:, None] + torch.cartesian_prod(along, along, along)).reshape(-1, 3)
 
 
-def _nodes_inside(solid: Volume, grid: Grid) -> Tensor:
-    window = grid.window(solid.grid.low, solid.grid.high)
-    if window is None:
-        return solid.values.new_empty(0, 3)
-    z, y, x = (solid.resampled_to(grid[window]).values > 0).nonzero(as_tuple=True)
-    along = zip(grid[window].axes, (x, y, z), strict=True)
-    return torch.stack([solid.values.new_tensor(axis)[index] for axis, index in along], dim=1)
+def _nodes_inside(solid: Volume, grid: Grid, around: Tensor, placement: Placement | None) -> Tensor:
+    """The dose grid's, among those near the ROI's points."""
+    around = around[grid.contains(around)]
+    low, high = (ends.cpu().numpy() for ends in around.aminmax(dim=0)) if len(around) else (grid.high, grid.low)
+    window = grid.window(low - grid.spacing, high + grid.spacing)
+    nodes = grid[window].points(solid.device).reshape(-1, 3) if window else around
+    back = placement.from_dose if placement else torch.clone
+    return torch.cat([part[solid.sample(back(part).nan_to_num(1e6), -1.0) > 0] for part in nodes.split(AT_ONCE)])
 
 
 def _tails(points: Tensor, dose: Volume, count: int) -> Tensor:

@@ -10,6 +10,7 @@ from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import cell_edges
 
 SCANLINES = 4  # for each row of pixels; along a scanline the coverage is exact
+MOST_STRIPS = 4000
 MOST_CROSSINGS = 2_000_000  # in one plane: 250 for each scanline of the largest ROI
 
 
@@ -34,8 +35,9 @@ def _crossings(polygons: Sequence[np.ndarray], lines: np.ndarray) -> tuple[np.nd
 
 def area(polygons: Sequence[np.ndarray]) -> float:
     """By the even-odd rule. Between the heights of two vertices the width is linear, unless edges cross."""
-    heights = np.unique(np.concatenate(polygons)[:, 1])
-    heights = np.r_[heights[: -1 : 1 + len(heights) // 1000], heights[-1]]
+    corners = np.unique(np.concatenate(polygons)[:, 1])
+    few = len(corners) <= MOST_STRIPS
+    heights = np.union1d(np.linspace(corners[0], corners[-1], 50 if few else MOST_STRIPS), corners if few else [])
     line, x = _crossings(polygons, (heights[1:] + heights[:-1]) / 2)
     return float((x[1::2] - x[::2]) @ np.diff(heights)[line[::2]])
 

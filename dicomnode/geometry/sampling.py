@@ -61,6 +61,16 @@ def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> 
     return _apply_all(along, values[:, z, y, x])
 
 
+def touched(mask: Tensor, grid: Grid, cells: Grid) -> Tensor:
+    """Which voxels of `cells` come within one node of a node that is set in a (z, y, x) mask."""
+    require_frame(grid.frame, cells.frame)
+    along = []
+    for source, target in zip(grid.axes, cells.axes, strict=True):
+        faces, beside = cell_edges(target)[:, None], np.pad(source, 1, mode="edge")
+        along.append(torch.tensor((beside[:-2] <= faces[1:]) & (beside[2:] >= faces[:-1]), device=mask.device).float())
+    return _apply_all(along, mask[None].float())[0] > 0
+
+
 class Resampling:
     """`resample` for an optimiser, which needs it many times and needs its transpose for gradients."""
 

@@ -7,13 +7,14 @@ follows a cubic through the contours' areas. Distance maps alone would thin ever
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 from scipy.interpolate import CubicHermiteSpline
+from scipy.optimize import brentq
 
 from dicomnode.geometry import polygons
 from dicomnode.geometry.grid import Grid
@@ -63,14 +64,37 @@ class _Section:
         exact = polygons.depth(self.covered).clip(-1e4).astype(np.float32)
         return 0.9 * exact.clip(-self.reach, self.reach) + 0.1 * exact
 
-    def split(self, other: _Section, near: float) -> tuple[_Section, _Section | None]:
-        """The pieces that come near to the other section, and those that end here."""
-        labels, count = ndimage.label(self.covered > 1e-6, np.ones((3, 3)))
-        goes_on = np.bincount(labels[other.depth > -near], minlength=count + 1) > 0
-        if goes_on[1:].all():
-            return self, None
-        kept = self.covered * goes_on[labels]
-        return _Section(self.z, kept, self.reach), _Section(self.z, self.covered - kept, self.reach)
+    def split(self, other: _Section, near: float) -> _Split:
+        pieces = _ending(self.covered > 1e-6, other.depth > -near)
+        holes = _ending(self.covered < 1 - 1e-6, other.depth < near)
+        if pieces is None and holes is None:
+            return _Split(self, None, None)
+        solid = 0 if pieces is None else self.covered * pieces
+        void = 0 if holes is None else (1 - self.covered) * holes
+        return _Split(
+            replace(self, covered=self.covered - solid + void),
+            *(replace(self, covered=part) if isinstance(part, np.ndarray) else None for part in (solid, void)),
+        )
+
+
+class _Split(NamedTuple):
+    """What goes on into the next section, and the pieces and the holes that end before it."""
+
+    rest: _Section
+    pieces: _Section | None
+    holes: _Section | None
+
+    def put_back(self, depth: np.ndarray) -> np.ndarray:
+        depth = np.minimum(depth, -self.holes.depth) if self.holes else depth
+        return np.maximum(depth, self.pieces.depth) if self.pieces else depth
+
+
+def _ending(regions: np.ndarray, going_on: np.ndarray) -> np.ndarray | None:
+    """The connected regions that have no pixel in `going_on`."""
+    labels, count = ndimage.label(regions, np.ones((3, 3)))
+    ends = np.bincount(labels[going_on], minlength=count + 1) == 0
+    ends[0] = False
+    return ends[labels] if ends.any() else None
 
 
 def solid_of(runs: Sequence[Run], slice_mm: float, frame: str) -> Solid:
@@ -146,36 +170,43 @@ def _cap(section: _Section, end: float, area: float, slope: float) -> tuple[Laye
     if closing * length < 1e-3 * area or not area:
         return [(end - outward * CAP_MM, section.depth)], area * length
     length = min(length, max(area / closing, 10 * CAP_MM))
+    bounds = np.full_like(section.depth, -np.inf), section.depth
     layers = [
-        (section.z + outward * along, _with_area(section.depth, section.area * (1 - closing * along / area)))
+        (section.z + outward * along, _with_area(section.depth, section.area * (1 - closing * along / area), *bounds))
         for along in (0.6 * length, length - CAP_MM)
     ]
     return layers, length * max(area - closing * length / 2, 0)
 
 
 def _between(below: _Section, above: _Section, area: CubicHermiteSpline, near: float, roomy: bool) -> Layers:
-    """A piece with none `near` it on the next slice is joined to nothing there, and ends half way."""
-    (low, ending), (high, beginning) = below.split(above, near), above.split(below, near)
-    changed = np.abs(low.covered - high.covered).sum() > 0.1 * (low.area + high.area)
-    apart = bool(ending or beginning)
+    """A piece or a hole with none `near` it on the next slice is joined to nothing there, and ends half way."""
+    lower, upper = below.split(above, near), above.split(below, near)
+    low, high, apart = lower.rest, upper.rest, any((*lower[1:], *upper[1:]))
+    shared = float(np.minimum(low.covered, high.covered).sum())
+    changed = shared < 0.45 * (low.area + high.area)
+    # Where the two outlines agree, neither may move to make up for a change elsewhere. But a thin structure
+    # that runs obliquely passes through space that is in neither.
+    floor = np.minimum(low.depth, high.depth)
+    ceiling = np.maximum(low.depth, high.depth) + (0 if shared > min(low.area, high.area) / 2 else near)
     layers = []
     for share in (0.12, 0.3, 0.5, 0.7, 0.88) if roomy and changed and not apart else (0.5,):
         z = below.z + share * (above.z - below.z)
         wanted = (low.area + high.area) / 2 if apart else float(area(z))
-        layers.append((z, _with_area((1 - share) * low.depth + share * high.depth, wanted)))
+        layers.append((z, _with_area((1 - share) * low.depth + share * high.depth, wanted, floor, ceiling)))
     if not apart:
         return layers
     ((z, middle),) = layers
-    sides = (-CAP_MM, ending), (CAP_MM, beginning)
-    return [(z + side, np.maximum(middle, alone.depth) if alone else middle) for side, alone in sides]
+    return [(z - CAP_MM, lower.put_back(middle)), (z + CAP_MM, upper.put_back(middle))]
 
 
-def _with_area(depth: np.ndarray, area: float) -> np.ndarray:
-    """Raised or lowered until that many pixels are inside, counting the shares of those on the outline."""
-    if area < 1e-3:
-        return depth - max(depth.max() + 0.5, 0)
-    count = int(np.clip(np.ceil(area), 1, depth.size))
-    about = np.partition(depth.ravel(), -count)[-count]
-    edge, levels = depth[np.abs(depth - about) < 1.5], about + np.linspace(1, -1, 9, dtype=np.float32)
-    areas = (depth >= about + 1.5).sum() + (0.5 + edge - levels[:, None]).clip(0, 1).sum(1)
-    return depth - np.float32(np.interp(area, areas, levels))
+def _with_area(depth: np.ndarray, area: float, floor: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
+    """Raised or lowered, within bounds, until that many pixels are inside, counting shares on the outline."""
+    free = (floor < 0.5) & (ceiling > -0.5)
+    own, (least, most) = 0.5 + depth[free], ((0.5 + bound[free]).clip(0, 1) for bound in (floor, ceiling))
+    wanted, span = area - np.count_nonzero(floor >= 0.5), float(np.abs(own).max(initial=0)) + 1
+
+    def excess(level: float) -> float:
+        return float(np.minimum(np.maximum(own - level, least), most).sum()) - wanted
+
+    level = span if excess(span) >= 0 else -span if excess(-span) <= 0 else brentq(excess, -span, span, xtol=2e-3)
+    return np.clip(depth - np.float32(level), floor, ceiling)

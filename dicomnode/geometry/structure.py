@@ -27,6 +27,7 @@ class Structure:
     kind: str = ""  # GTV, ORGAN, EXTERNAL, ...
     colour: tuple[int, int, int] = (255, 255, 0)
     number: int = 0
+    renamed_from: str = ""  # a name that another ROI of its set has too
 
     @property
     def is_anatomy(self) -> bool:

@@ -26,6 +26,7 @@ ORDER = {
 EXTRA_OF_FOLDER = {
     folder: extra for extra, number in EXTRA_SERIES.values() for folder in (f"RTPLAN_{number}", f"RTDOSE_{number + 1}")
 }
+DELIVERED = "RTPLAN_5002", "RTDOSE_5003"
 LONGEST_PAUSE_SECONDS = 60.0
 BATCH = 500
 FAILURES_IN_TURN = 3  # then the objects that fail go behind the others, and are still tried
@@ -64,6 +65,8 @@ def publish(config: Config, catalog: Catalog) -> None:
 def _wants(to: Destination, path: Path) -> bool:
     if path.parent.name.startswith("SEG_"):
         return to.probability_maps
+    if path.parent.name in DELIVERED and "clinical" in to.extras:  # in their place, if the course has a plan
+        return not (path.parents[1] / f"RTDOSE_{EXTRA_SERIES['clinical'][1] + 1}").exists()
     return EXTRA_OF_FOLDER.get(path.parent.name) in (None, *to.extras)
 
 
@@ -79,7 +82,7 @@ def readdress(config: Config, catalog: Catalog) -> None:
         for to in config.destinations:
             unsent = select(Delivery).where(Delivery.state != "sent", Delivery.destination == to.ae_title)
             for delivery in session.scalars(unsent).all():
-                if not _wants(to, Path(delivery.path)):
+                if not _wants(to, catalog.folder / delivery.path):
                     session.delete(delivery)
 
 

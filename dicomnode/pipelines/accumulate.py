@@ -12,14 +12,15 @@ from pydicom import Dataset
 
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.header import Header
 from dicomnode.dicom.rtdose import add_dvhs, mark_deformed, read_dose, write_dose
 from dicomnode.dicom.rtplan import read_prescription, write_plan
 from dicomnode.dicom.rtstruct import read_structures
-from dicomnode.dicom.writing import fingerprint
+from dicomnode.dicom.writing import EXTRA_SERIES, fingerprint
 from dicomnode.dose import radiobiology
 from dicomnode.dose.accumulation import Accumulation
 from dicomnode.dose.course import CourseDose, follow_course, voxel_bounds
-from dicomnode.dose.dvh import Asked, Region
+from dicomnode.dose.dvh import WHOLE, Asked, Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
 from dicomnode.errors import Refusal
@@ -162,15 +163,20 @@ def _plans_and_doses(
         label += ", ideal setup assumed"
     if recalculated := sum(image.dose is not None for image in course.images):
         label += f", {recalculated} recalc"
-    dose = write_dose(followed.dose, like, plan, key, label, SERIES_NUMBER + 1, effective)
     registrations = [cbct["registration_uid"] for cbct in cbcts]
-    mark_deformed(dose, registrations)
     # The module has no place for coverage, so the DVH of part of an ROI would pass for the whole's.
-    whole = (outcome for outcome in followed.outcomes if outcome.region.coverage > 0.999)
-    add_dvhs(
-        dose, course.structure_set, {o.region.structure.number: o.bands["counted"].likely for o in whole}, effective
-    )
-    yield from (plan, dose)
+    whole = (outcome for outcome in followed.outcomes if outcome.region.coverage >= WHOLE)
+    dvhs = {outcome.region.structure.number: outcome.bands["counted"].likely for outcome in whole}
+
+    def delivered(of: Header | Dataset, own_key: str, number: int) -> Dataset:
+        dose = write_dose(followed.dose, like, of, own_key, label, number + 1, effective)
+        mark_deformed(dose, registrations)
+        add_dvhs(dose, course.structure_set, dvhs, effective)
+        return dose
+
+    yield from (plan, delivered(plan, key, SERIES_NUMBER))
+    if "clinical" in settings.extras and course.dose.plan:
+        yield delivered(course.dose.plan, fingerprint(key, "clinical"), EXTRA_SERIES["clinical"][1])
     for name, volume in extras.items():
         about = course.structure_set, course.dose.plan, total, key, label, description, registrations, effective
         yield from extra_objects(name, volume, like, *about)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dicomnode.dicom.course import Course
+from dicomnode.dicom.summation import PlanDose
 from dicomnode.dose import radiobiology
 from dicomnode.dose.dvh import Asked
 from dicomnode.dose.schedule import Schedule
@@ -27,6 +28,7 @@ def warnings(course: Course, schedule: Schedule, cbcts: Sequence[dict[str, Any]]
         yield f"No REG for {days}: a rigid match stands in, which assumes ideal setup and hides setup error."
     for cbct in (cbct for cbct in cbcts if cbct["doubts"]):
         yield f"The registration of {cbct['date']} fails its checks, but was accepted. {' '.join(cbct['doubts'])}"
+    yield from on_parts(course.dose)
     ratios = {cbct["date"]: cbct["recalculated_ratio"] or 1 for cbct in cbcts}
     if far := [f"{ratio:.0%} of it on {day}" for day, ratio in ratios.items() if abs(ratio - 1) > USUAL_CHANGE]:
         yield (
@@ -61,6 +63,13 @@ def assumptions(course: Course, schedule: Schedule, structures: Mapping[str, Any
         )
 
 
+def on_parts(dose: PlanDose) -> Iterator[str]:
+    if dose.plan is None and (beams := dose.first.detail["beams"]):
+        yield f"The dose calls itself a total, and lists the beams {beams}. Add the plan to see that it has no others."
+    elif dose.plan is None and dose.first.detail["summation"] == "FRACTION":
+        yield "This is the dose of one fraction group. Add the plan to see that it has no other."
+
+
 def on_metrics(asked: Asked) -> Iterator[str]:
     relative = ", ".join(metric.name for metric in asked.metrics if metric.needs_prescription)
     if relative and asked.prescription_gy:
@@ -74,6 +83,8 @@ def on_contours(structures: Sequence[Structure]) -> Iterator[str]:
         lone = sum(len(run.planes) == 1 for run in structure.runs())
         return lone >= 3 and 2 * lone > len(structure.planes)
 
+    for structure in (structure for structure in structures if structure.renamed_from):
+        yield f"Several ROIs are named '{structure.renamed_from}'. Number {structure.number} is now '{structure.name}'."
     if sparse := [f"'{structure.name}'" for structure in structures if structure.has_volume and skips(structure)]:
         yield (
             f"The contours of {', '.join(sparse)} skip slices, and those slices count as empty. If they should not, "

@@ -14,9 +14,14 @@ def scale_doubt(dose: PlanDose, peak_gy: float, fractions: int, prescription: Pr
     # Plans state these loosely, so the dose must disagree with all that they state.
     totals = [*prescription.targets_gy, *([prescription.beams_gy * fractions] if prescription.beams_gy else [])]
     if dose.per_session:
-        whole = fractions > 2 and bool(prescription.targets_gy) and peak_gy > 0.9 * max(totals)
-        if whole or peak_gy > MOST_GY:
+        if peak_gy > MOST_GY or (totals and peak_gy > 0.9 * max(totals)):
             return f"{said} one session, yet its maximum of {peak_gy:.3g} Gy is that of all {fractions} fractions."
+    elif peak_gy > fractions * MOST_GY or (
+        fractions >= 5 and prescription.targets_gy and peak_gy > 0.9 * fractions * max(totals)
+    ):
+        return (
+            f"{said} all {fractions} fractions, yet its maximum of {peak_gy:.3g} Gy gives each a whole course's dose."
+        )
     elif all(peak_gy < 0.7 * total for total in totals) and peak_gy < max(
         [LEAST_GY * fractions, *(3 * total / fractions for total in totals)]
     ):

@@ -1,9 +1,13 @@
 """DVHs of a structure set in a dose."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from dicomnode.dicom.chains import reverse
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.dose_pairs import DosePair
 from dicomnode.dicom.reg import read_chain
@@ -11,13 +15,14 @@ from dicomnode.dicom.rtdose import read_dose
 from dicomnode.dicom.rtplan import read_prescription
 from dicomnode.dicom.rtstruct import read_structures
 from dicomnode.dicom.stored_dvhs import StoredDvh, stored_dvhs
-from dicomnode.dose.dvh import Asked, Dvh, Region
+from dicomnode.dose.dvh import WHOLE, Asked, Dvh, Region
+from dicomnode.dose.quadrature import Placement
 from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_scale import scale_doubt
-from dicomnode.pipelines.goals import WHOLE, Goal, judge
+from dicomnode.pipelines.goals import Goal, judge
 from dicomnode.pipelines.result import Result, provenance, rounded
 from dicomnode.pipelines.settings import Progress, Settings, no_progress
 
@@ -47,21 +52,26 @@ def histograms(
     dose = read_dose(pair.dose.parts).to(choose_device(settings.device))
     fractions = sum(plan.detail["fractions"]) if plan and not pair.dose.of_several_plans else 0
     doubt = scale_doubt(pair.dose, float(dose.values.max()), fractions, prescription)
-    if goals and (doubt or pair.dose.per_session):
-        raise Refusal(f"{doubt or 'This is the dose of one session.'} Goals need the dose of the whole course.")
+    if goals and (why := doubt or _not_the_course(pair)):
+        raise Refusal(f"{why} Goals need the physical dose of the whole course.")
     structures = read_structures(pair.structure_set, pair.ct.z if pair.ct else None)
-    notes = [*([doubt] if doubt else []), *pair.notes, *_on_the_dose(pair), *_on_the_rois(structures)]
+    notes = [
+        *([doubt] if doubt else []),
+        *pair.notes,
+        *_on_the_dose(pair),
+        *_on_the_rois(structures, pair.ct is not None),
+    ]
     by_number, on_stored = stored_dvhs(collection, pair)
-    to_dose = read_chain(pair.chain) if pair.chain else None
+    placement = Placement(read_chain(pair.chain), read_chain(reverse(pair.chain))) if pair.chain else None
 
     table, curves, stored = dict[str, Any](), {}, {}
     rois: dict[str, tuple[Dvh | None, float]] = {structure.name: (None, 0.0) for structure in structures}
-    count = len(structures)
+    count, given = len(structures), {structure.name: structure.renamed_from for structure in structures}
     while structures:  # each one's solid is freed once it is done
         progress("Computing DVHs", 1 - len(structures) / count)
         if not (structure := structures.pop(0)).has_volume:
             continue
-        name, region = structure.name, Region.of(structure, dose, to_dose)
+        name, region = structure.name, Region.of(structure, dose, placement)
         if region.coverage:
             curves[name] = region.dvh(dose)
         rois[name], values = (curves.get(name), region.coverage), curves[name].metrics(asked) if name in curves else {}
@@ -81,7 +91,7 @@ def histograms(
     summary = provenance("dvh", settings.of("dvh"), dose.device.type, pair.inputs) | {
         "prescription_gy": asked.prescription_gy,
         "structures": table,
-        "goals": judge(goals, rois, asked.prescription_gy),
+        "goals": judge(goals, rois, asked.prescription_gy, given),
         "notes": notes,
     }
     return Histograms(summary, pair.dose.first, [], None, curves, stored)
@@ -96,21 +106,32 @@ def _stored_row(stored: StoredDvh, asked: Asked) -> dict[str, Any]:
     }
 
 
+def _not_the_course(pair: DosePair) -> str:
+    dose = pair.dose
+    # A system that exports our dose again may put its own name on it, but it still references our plan.
+    labels = [header.label for header in (dose.first, dose.plan) if header and header.ours]
+    if labels and not re.match(r"PROJECTED\b|ACCUM (\d+)/\1\b", labels[0]):
+        return f"This is dicomnode's '{labels[0]}', and not the dose of the whole course."
+    return "This is the dose of one session, not of the course." if dose.per_session else ""
+
+
 def _on_the_dose(pair: DosePair) -> Iterator[str]:
     dose = pair.dose
     if len(dose.parts) > 1:
         yield f"This is the sum of {len(dose.parts)} {dose.first.detail['summation']} doses."
-    if dose.per_session:
-        yield "This is the dose of one session, not of the course."
+    if why := _not_the_course(pair):
+        yield why
     if dose.of_several_plans:
         yield "This is the dose of several plans together."
-    if dose.first.detail["summation"] == "FRACTION" and dose.plan is None:
-        yield "This is the dose of one fraction group. Add the plan to see that it has no other."
+    yield from dose_notes.on_parts(dose)
     if dose.first.detail["type"] == "EFFECTIVE":
         yield "This dose is biologically weighted."
 
 
-def _on_the_rois(structures: Sequence[Structure]) -> Iterator[str]:
+def _on_the_rois(structures: Sequence[Structure], with_ct: bool) -> Iterator[str]:
+    if not with_ct and structures and len(steps := np.diff(structures[0].slices)):
+        apart = " to ".join(dict.fromkeys(f"{step:.3g}" for step in (steps.min(), steps.max())))
+        yield f"Without the CT, the slices were taken from the contours: {apart} mm apart. If they are not, add the CT."
     for structure in structures:
         if structure.planes and not structure.has_volume:
             yield f"'{structure.name}' has one contour and no known slice spacing. Add the CT."

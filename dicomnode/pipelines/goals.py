@@ -7,17 +7,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from dicomnode.dose.dvh import WHOLE, Dvh
 from dicomnode.dose.metrics import Metric, plain
 from dicomnode.errors import Refusal
-
-if TYPE_CHECKING:
-    from dicomnode.dose.dvh import Dvh
-
-WHOLE = 0.999  # the coverage from which an ROI counts as inside the dose grid
 
 
 @dataclass(frozen=True)
@@ -54,14 +50,20 @@ def _key(name: str) -> str:
 
 
 def judge(
-    goals: Sequence[Goal], rois: Mapping[str, tuple[Dvh | None, float]], prescription_gy: float | None = None
+    goals: Sequence[Goal],
+    rois: Mapping[str, tuple[Dvh | None, float]],
+    prescription_gy: float | None = None,
+    renamed_from: Mapping[str, str] | None = None,
 ) -> list[dict[str, Any]]:
-    """`rois` has each one's DVH and its share inside the dose grid. `value` is the whole ROI's, or None."""
+    """`rois` has each one's DVH and its share inside the dose grid. `value` is the whole ROI's, or None.
+
+    An ROI that was renamed because another has its name matches by that name too.
+    """
     if prescription_gy is not None and not 0 < prescription_gy < math.inf:
         raise Refusal(f"The prescription is {prescription_gy:g} Gy. Give a dose above 0.")
     judged = []
     for goal in goals:
-        found, value = goal.matches(rois), None
+        found, value = [roi for roi in rois if goal.matches([roi, (renamed_from or {}).get(roi) or roi])], None
         if len(found) == 1:
             value, verdict, reason = _verdict(goal, *rois[found[0]], prescription_gy)
         elif found:

@@ -1,5 +1,6 @@
 """Every parameter of the pipelines. A command's options and a route's `settings` both end up here."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +16,7 @@ Pipeline = Literal["synthesize", "accumulate"]
 InputState = Literal["exhale", "mid", "inhale"]
 Device = Literal["auto", "cpu", "cuda"]
 Similarity = Literal["robust", "ssd"]
-Extra = Literal["bounds", "eqd2", "bed"]  # doses that a planning system must not be given unasked
+Extra = Literal["bounds", "eqd2", "bed", "clinical"]  # doses that a planning system must not be given unasked
 Method = Literal["elastic", "tv"]
 Amplitude = Literal["diaphragm", "surface"]
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is
@@ -23,10 +24,22 @@ AMPLITUDES = ("diaphragm_mm", "surface_mm")
 MOST_DIAPHRAGM_MM = 40
 ADDITIONS = {"extras", "metrics", "prescription_gy"}  # they add to a course's result, and change none of its objects
 DEFAULT_MODEL = "network"
+PHASE_DESCRIPTION = "SYNTH 4D, {percent}%"
 
 
 def no_progress(doing: str, share: float) -> None:
     """For callers that show nothing."""
+
+
+def _description(template: str) -> str:
+    """Planning systems group phases by this text, each in its own way. It must still say first what the scan is."""
+    plain = r"[ !#-$&-\[\]-z|~]*"
+    if len(template) > 64 or not re.fullmatch(rf"SYNTH{plain}\{{(percent|rounded)\}} ?%?{plain}", template):
+        raise ValueError(
+            "begin it with SYNTH, give {percent} or {rounded} once and no other percentage, and keep to 64 ASCII "
+            "characters"
+        )
+    return template
 
 
 def _metric_name(text: str) -> str:
@@ -72,6 +85,7 @@ class Settings(Checked):
     phases: int = Field(default=10, ge=2, le=50)
     model: str = DEFAULT_MODEL
     targets: tuple[str, ...] = ()
+    phase_description: Annotated[str, AfterValidator(_description)] = PHASE_DESCRIPTION
 
     # accumulate and register
     fractions: int | None = Field(default=None, ge=1, le=200)
@@ -103,7 +117,15 @@ class Settings(Checked):
 
 _REGISTRATION = {"samples", "sampler", "similarity", "mesh_mm", "seed"}
 _PARAMETERS = {
-    "synthesize": {*AMPLITUDES, "diaphragm_per_surface", "input_state", "phases", "model", "targets"},
+    "synthesize": {
+        *AMPLITUDES,
+        "diaphragm_per_surface",
+        "input_state",
+        "phases",
+        "model",
+        "targets",
+        "phase_description",
+    },
     "accumulate": {"fractions", "delivered", "spread_evenly", "alpha_beta", *ADDITIONS, *_REGISTRATION},
     "register": _REGISTRATION,
     "dvh": {"metrics", "prescription_gy"},

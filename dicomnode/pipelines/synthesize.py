@@ -112,7 +112,7 @@ def synthesize(
     }
     breath = hashlib.sha256(weights).hexdigest(), list(phases.values()), reach, derivation, revision
     key = fingerprint(digests(case.inputs), settings.of("synthesize"), *breath, device.type)
-    objects = _objects(case, breathing, structures, envelopes, phases, key, derivation, progress)
+    objects = _objects(case, breathing, structures, envelopes, phases, key, derivation, settings, progress)
     paths = None if points is None else _paths(breathing, points, phases)
     return Synthesis(summary, case.ct.first, objects, paths, breathing, targets, envelopes)
 
@@ -190,13 +190,14 @@ def _objects(
     phases: Mapping[float, State],
     key: str,
     derivation: str,
+    settings: Settings,
     progress: Progress,
 ) -> Iterator[Dataset]:
     """One phase at a time, so that only the running average and MIP stay in memory."""
     like = parse(case.ct.first.path, pixels=False)
 
-    def series(number: int, name: str, image: Volume, drawn: Sequence[Structure]) -> Iterator[Dataset]:
-        label, own_key = f"SYNTH 4D, {name}", f"{key} {number}"
+    def series(number: int, label: str, image: Volume, drawn: Sequence[Structure]) -> Iterator[Dataset]:
+        own_key = f"{key} {number}"
         yield from write_ct(image, case.ct, own_key, label, FIRST_SERIES_NUMBER + number, derivation)
         if drawn:
             images = derived_images(case.ct, own_key)
@@ -212,9 +213,10 @@ def _objects(
         for number, percent in enumerate(phases):
             if phases[percent] == state:
                 total += image.values
-                yield from series(number, f"{percent:.1f}%", image, drawn)
+                label = settings.phase_description.format(percent=f"{percent:.1f}", rounded=f"{percent:.0f}")
+                yield from series(number, label, image, drawn)
 
     progress("Writing the average and the MIP", 0.9)
     drawn = [*breathing.at(State(*np.mean(list(phases.values()), axis=0).round(9))).structures(structures), *envelopes]
-    yield from series(len(phases), "AVG", Volume(total / len(phases), breathing.ct.grid), drawn)
-    yield from series(len(phases) + 1, "MIP", Volume(brightest, breathing.ct.grid), drawn)
+    yield from series(len(phases), "SYNTH 4D, AVG", Volume(total / len(phases), breathing.ct.grid), drawn)
+    yield from series(len(phases) + 1, "SYNTH 4D, MIP", Volume(brightest, breathing.ct.grid), drawn)

@@ -10,10 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from dicomnode.dose.bands import CURVE
-from dicomnode.dose.dvh import ROUND_WIDTHS
+from dicomnode.dose.dvh import ROUND_WIDTHS, WHOLE
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dvh import Histograms
-from dicomnode.pipelines.goals import WHOLE
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")  # Okabe and Ito's
 DASHED = {"tps": "in the RTDOSE", "planned": "planned"}
