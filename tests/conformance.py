@@ -7,7 +7,7 @@ from pydicom import uid
 from pydicom.charset import python_encoding
 
 from dicomnode.dicom import limits
-from dicomnode.dicom.header import KINDS, PRIVATE_CLASSES
+from dicomnode.dicom.details import KINDS, PRIVATE_CLASSES
 from dicomnode.dicom.pixels import DECODERS, LOSSY
 from dicomnode.node.network import application_entity
 from dicomnode.node.outbox import ORDER

@@ -12,6 +12,12 @@ from tests.servers import Node
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+SLOWEST = ["test_node", "test_install", "test_course_with_dcmtk", "test_learning", "test_lung_with_orthanc"]
+
+
+def pytest_collection_modifyitems(items):
+    """Those go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: SLOWEST.index(item.path.stem) if item.path.stem in SLOWEST else len(SLOWEST))
 
 
 @dataclass

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests import scoring
+from tests.builders import FRAME, edit
 from tests.test_learning import SMALL, write_4dct
+from tests.test_regs import OTHER, deformable_reg, linear
 from tests.test_synthesis import thorax_ct
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -29,6 +31,13 @@ def test_accumulation(on_both, course, matched):
     assert summaries[1]["device"] == "cuda"
     cpu, cuda = (summary["structures"]["Cube"]["metrics"]["Dmean"] for summary in summaries)
     assert cuda == pytest.approx(cpu, abs=0.005)
+
+
+def test_dvhs_through_a_deformation(on_both, course):
+    edit(course.folder / "rtdose.dcm", FrameOfReferenceUID=OTHER)
+    deformable_reg(course.folder / "reg.dcm", OTHER, FRAME, linear)
+    cpu, cuda = (json.loads((out / "summary.json").read_text())["structures"] for out in on_both("dvh", course.folder))
+    assert cuda["Cube"]["metrics"] == pytest.approx(cpu["Cube"]["metrics"], abs=0.01)
 
 
 def test_synthesis(on_both, tmp_path):

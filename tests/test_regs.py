@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydicom import uid
 from scipy.spatial.transform import Rotation
 
-from dicomnode.dicom.reg import read_rigid
+from dicomnode.dicom.reg import read_match, read_rigid
 from dicomnode.errors import Refusal
 from dicomnode.geometry.deformation import Deformation
 from dicomnode.geometry.transforms import RigidTransform
@@ -17,6 +17,7 @@ from dicomnode.pipelines.cases import only_case
 from dicomnode.pipelines.settings import Settings
 from tests import builders
 from tests.builders import FRAME, collect, item
+from tests.real_data import unpacked
 
 OTHER, THIRD = "1.2.3.8", "1.2.3.9"
 AXIAL, CORONAL = (1, 0, 0, 0, 1, 0), (1, 0, 0, 0, 0, 1)
@@ -145,6 +146,17 @@ def test_a_deformable_reg_that_is_cut_short_or_another_patients_is_refused(cube,
     assert "not one whole deformation" in cube().refusal
     deformable_reg(tmp_path / "reg.dcm", FRAME, OTHER, linear, PatientID="another")
     assert "another patient" in cube().refusal
+
+
+@pytest.mark.parametrize("name", ["reg_aria", "reg_console"])
+def test_varians_regs_are_read_by_their_frames_in_either_direction(name):
+    path = unpacked("vendors") / f"varian_igrt/{name}.dcm"
+    file, (header,) = pydicom.dcmread(path), collect(path).of_kind("REG")
+    (source,) = (entry for entry in file.RegistrationSequence if entry.FrameOfReferenceUID != file.FrameOfReferenceUID)
+    stored = source.MatrixRegistrationSequence[0].MatrixSequence[0].FrameOfReferenceTransformationMatrix
+    frames, matrix = (source.FrameOfReferenceUID, file.FrameOfReferenceUID), np.array(stored, float).reshape(4, 4)
+    assert read_match(header, *frames).matrix == pytest.approx(matrix, abs=1e-6)
+    assert read_match(header, *frames[::-1]).matrix @ matrix == pytest.approx(np.eye(4), abs=1e-6)
 
 
 @given(st.integers(0, 1000))

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dicomnode.dicom import limits
-from dicomnode.dicom.header import Header, is_slice
+from dicomnode.dicom.details import is_slice
+from dicomnode.dicom.header import Header
 from dicomnode.errors import Refusal
 
 CBCT_MODELS = re.compile(r"patient verification|cone.?beam|- PVA|XVI|CBCT", re.IGNORECASE)

@@ -16,8 +16,9 @@ from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from sqlalchemy.exc import SQLAlchemyError
 
 from dicomnode.dicom import limits
+from dicomnode.dicom.details import PRIVATE_CLASSES
 from dicomnode.dicom.encoding import START_BYTES
-from dicomnode.dicom.header import PRIVATE_CLASSES, Header, read_header
+from dicomnode.dicom.header import Header, read_header
 from dicomnode.dicom.pixels import DECODERS, LOSSY
 from dicomnode.dicom.writing import item
 from dicomnode.errors import Refusal

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.header import RAW_DATA, Header
+from dicomnode.dicom.details import RAW_DATA
+from dicomnode.dicom.header import Header
 from dicomnode.dicom.planning import recalculated_doses
 from dicomnode.dicom.recalculated import scans_of
 from dicomnode.dicom.series import Series

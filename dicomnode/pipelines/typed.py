@@ -5,10 +5,14 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dicomnode.errors import Refusal
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 Row = list[str]
 NOT_DECODED = re.compile(r"\\x[89a-f][0-9a-f]")  # what read_lines leaves of a code page's own letters
@@ -66,7 +70,7 @@ def rows_of(lines: list[str], separator: str, name: str) -> Iterator[tuple[int, 
         ) from error
 
 
-def _reader(lines: list[str], separator: str, strict: bool = False):  # type: ignore[no-untyped-def]
+def _reader(lines: list[str], separator: str, strict: bool = False) -> "Reader":
     return csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=strict)
 
 

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from alembic import op
 from pydicom.uid import CTImageStorage
 
-from dicomnode.dicom.header import RAW_DATA, Header, header_of
+from dicomnode.dicom.details import RAW_DATA
+from dicomnode.dicom.header import Header, header_of
 
 revision = "0003"
 down_revision = "0002"
