@@ -172,7 +172,7 @@ def test_an_roi_without_any_dose_has_its_volume_at_zero(dvh, tmp_path):
 def test_nelms_analytic_values_are_met():
     errors = np.array(list(relative_errors(unpacked("nelms")).values()))
     assert errors.size == 630
-    assert (errors > 0.03).sum() <= 25
+    assert (errors > 0.03).sum() <= 20
 
 
 def test_eclipses_own_volume_and_mean_dose_are_met(cli):
