@@ -11,7 +11,7 @@ from dicomnode.cli.terminal import print_json, print_notes, print_table, progres
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.dose_pairs import Choice, link_pair
 from dicomnode.dicom.inputs import read_inputs
-from dicomnode.pipelines.dvh import SHOWN, histograms
+from dicomnode.pipelines.dvh import histograms
 from dicomnode.pipelines.protocol import read_goals
 from dicomnode.pipelines.settings import Settings
 from dicomnode.pipelines.staging import staged
@@ -59,7 +59,7 @@ def dvh(
     if json:
         print_json(result.summary)
         return
-    _print(result.summary, list(dict.fromkeys([*SHOWN, *settings.metrics])))
+    _print(result.summary, result.shown)
     if out:
         print(f"Report: {out / 'report.html'}")
 

@@ -106,8 +106,7 @@ def _of_another_course(collection: Collection, ct: Series, image: DailyImage, ne
     if (next_day - image.day).days > LONGEST_BREAK_DAYS:
         return f"is more than {LONGEST_BREAK_DAYS} days older than the next CBCT"
     if between := {link.to_frame for link in image.chain[:-1]}:
-        planned = {uid for plan in collection.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
-        if any(header.uid in planned and header.frame in between for header in collection.structure_sets()):
+        if any(header.frame in between for header in collection.planned_sets()):
             return "was matched to the CT of another plan"
         if image.day < (ct.day or image.day):
             return "is older than the planning CT"
@@ -152,8 +151,7 @@ def _check_none_is_missing(
 
 
 def _planning_frames(collection: Collection) -> set[str]:
-    used = {uid for plan in collection.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
-    frames = {header.frame for header in collection.structure_sets() if header.uid in used}
+    frames = {header.frame for header in collection.planned_sets()}
     frames |= {doses[0].frame for doses in doses_by_plan(collection).values()}
     # Without its CT, such a frame could as well be that of a CBCT that is missing.
     return frames & collection.ct_frames()

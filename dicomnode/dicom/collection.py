@@ -73,6 +73,14 @@ class Collection:
         """Those from other systems that outline something; a linac's setup set has only points."""
         return [h for h in self.of_kind("RTSTRUCT") if h.detail["volumes"] and not h.ours]
 
+    def planned_sets(self) -> list[Header]:
+        """Those of them that another system's plan uses."""
+        used = {uid for plan in self.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
+        return [header for header in self.structure_sets() if header.uid in used]
+
+    def plan_of(self, dose: Header) -> Header | None:
+        return next((header for header in self.of_kind("RTPLAN") if header.uid in dose.plans), None)
+
     def all_series_of(self, structure_set: Header) -> list[Series]:
         """Those that it references or, if it references none, the only CT in its frame."""
         listed, named = set(structure_set.detail["images"]), structure_set.detail["series"]
@@ -90,8 +98,8 @@ class Collection:
     def structure_set_on(self, series: Series) -> Header | None:
         """The one drawn on a series. Among several: the one that a plan uses, or else the newest."""
         found = [h for h in self.structure_sets() if h.frame == series.frame and series in self.all_series_of(h)]
-        planned = {uid for plan in self.of_kind("RTPLAN") if not plan.ours for uid in plan.structure_sets}
-        found = [h for h in found if h.uid in planned] or found
+        planned = self.planned_sets()
+        found = [h for h in found if h in planned] or found
         if len(found) > 1 and (not found[0].when or found[-1].when == found[-2].when):
             raise Refusal(f"{series.name} has several structure sets: {listing(found)}. Leave out all but one.")
         if not found:

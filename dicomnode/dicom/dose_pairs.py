@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from dicomnode.dicom.chains import Chain, Link, described, links_of, shortest_chains
@@ -41,7 +41,7 @@ class DosePair:
 
 def link_pair(collection: Collection, choice: Choice) -> DosePair:
     doses, notes = _doses(collection, choice.plan), []
-    plan = next((header for header in collection.of_kind("RTPLAN") if header.uid in doses[0].plans), None)
+    plan = collection.plan_of(doses[0])
     if plan and plan.patient_id != doses[0].patient_id:
         notes.append(f"{plan.name} has another patient ID than its dose, and was not used.")
         plan = None
@@ -73,7 +73,7 @@ def link_pair(collection: Collection, choice: Choice) -> DosePair:
     collection.check_undisputed(pair.inputs, Waivers())
     if ct:
         notes += collection.check_whole(ct, structure_set.detail["images"], structure_set, Waivers(True))
-    return DosePair(dose, structure_set, ct, chain, tuple(dict.fromkeys(notes)))
+    return replace(pair, notes=tuple(dict.fromkeys(notes)))
 
 
 def _doses(collection: Collection, wanted: str | None) -> list[Header]:

@@ -52,7 +52,7 @@ def other_registration(collection: Collection, series: Series, ct: Series) -> Ot
         for entry in (entry for entry in header.detail["deformed"] if entry["grid"]):
             for registered, source in ((ct, series), (series, ct)):
                 in_frames = (header.frame, entry["frame"]) == (registered.frame, source.frame)
-                if in_frames and (alone or source.uids.intersection(entry["images"]) or ct.frame != series.frame):
+                if in_frames and (ct.frame != series.frame or source.uids.intersection(entry["images"])):
                     found.append(OtherRegistration(header, source.frame, source is ct))
     return max(reversed(found), key=lambda other: not other.header.ours, default=None)
 

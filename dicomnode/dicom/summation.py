@@ -11,8 +11,9 @@ from dicomnode.dicom.header import Header, same_content
 from dicomnode.dicom.values import items
 from dicomnode.errors import Refusal
 
-TOTALS = ("PLAN", "FRACTION", "FRACTION_SESSION", "MULTI_PLAN")
-PREFERRED = ("PLAN", "FRACTION", "FRACTION_SESSION", "BEAM", "BEAM_SESSION", "MULTI_PLAN")
+ONE_PLANS = ("PLAN", "FRACTION", "FRACTION_SESSION")
+TOTALS = (*ONE_PLANS, "MULTI_PLAN")
+PREFERRED = (*ONE_PLANS, "BEAM", "BEAM_SESSION", "MULTI_PLAN")
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ def distinct(doses: Sequence[Header]) -> list[Header]:
 
 
 def plan_dose(collection: Collection, doses: Sequence[Header]) -> PlanDose:
-    plan = next((header for header in collection.of_kind("RTPLAN") if header.uid in doses[0].plans), None)
-    return total_of(doses, plan)
+    return total_of(doses, collection.plan_of(doses[0]))
 
 
 def total_of(doses: Sequence[Header], plan: Header | None) -> PlanDose:
@@ -93,7 +93,7 @@ def _summation(dose: Header, plan: Header | None) -> str:
     """A dose that calls itself a total, yet lists only some of the plan's beams, is those beams'."""
     said, beams = str(dose.detail["summation"]), set(dose.detail["beams"])
     single = plan is not None and len(plan.detail["groups"]) < 2 and len(dose.plans) == 1
-    if plan and single and said in TOTALS[:3] and beams and beams < set(plan.detail["beams"]):
+    if plan and single and said in ONE_PLANS and beams and beams < set(plan.detail["beams"]):
         return "BEAM_SESSION" if said.endswith("_SESSION") else "BEAM"
     return said
 

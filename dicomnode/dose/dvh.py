@@ -91,7 +91,6 @@ class Region:
     structure: Structure
     points: Tensor  # (n, 3), in the dose's frame
     weights_cc: Tensor  # (n,)
-    volume_cc: float  # of the whole structure
 
     @classmethod
     def of(cls, structure: Structure, dose: Volume, placement: Placement | None = None) -> Region:
@@ -99,7 +98,12 @@ class Region:
             require_frame(dose.grid.frame, structure.frame)
         points, shares = weighted_points(structure, dose, placement)
         known = dose.grid.contains(points)
-        return cls(structure, points[known], shares[known] * structure.volume_cc, structure.volume_cc)
+        return cls(structure, points[known], shares[known] * structure.volume_cc)
+
+    @property
+    def volume_cc(self) -> float:
+        """Of the whole structure."""
+        return self.structure.volume_cc
 
     @property
     def coverage(self) -> float:

@@ -26,13 +26,18 @@ from dicomnode.pipelines.goals import Goal, judge
 from dicomnode.pipelines.result import Result, provenance, rounded
 from dicomnode.pipelines.settings import Progress, Settings, no_progress
 
-SHOWN = ("Dmean", "Dmin", "Dmax", "D98%", "D95%", "D50%", "D2%", "D0.03cc")  # in tables, beside those asked for
+SHOWN = ("Dmean", "Dmin", "Dmax", "D98%", "D95%", "D50%", "D2%", "D0.03cc")
 
 
 @dataclass(frozen=True, eq=False)
 class Histograms(Result):
     curves: dict[str, Dvh]  # of each ROI with some part in the dose grid
     stored: dict[str, StoredDvh]
+
+    @property
+    def shown(self) -> list[str]:
+        """The metrics that a table has room for, and those asked for."""
+        return list(dict.fromkeys([*SHOWN, *self.summary["parameters"]["metrics"]]))
 
 
 def histograms(
@@ -53,7 +58,7 @@ def histograms(
     fractions = sum(plan.detail["fractions"]) if plan and not pair.dose.of_several_plans else 0
     doubt = scale_doubt(pair.dose, float(dose.values.max()), fractions, prescription)
     if goals and (why := doubt or _not_the_course(pair)):
-        raise Refusal(f"{why} Goals need the physical dose of the whole course.")
+        raise Refusal(f"{why} Goals need the dose of the whole course.")
     structures = read_structures(pair.structure_set, pair.ct.z if pair.ct else None)
     notes = [
         *([doubt] if doubt else []),

@@ -11,13 +11,11 @@ import numpy as np
 import SimpleITK as sitk
 
 from dicomnode.dicom import limits
-from dicomnode.dicom.inputs import IMAGE_SUFFIXES
 from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 
-SUFFIXES = IMAGE_SUFFIXES
 HEADER_BYTES = 2**20
 # By suffix, since ITK would otherwise try every format that it knows on the content.
 READERS = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO"}

@@ -11,7 +11,7 @@ from dicomnode.dicom.chains import Chain
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient, frames_of
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.inputs import read_inputs
+from dicomnode.dicom.inputs import IMAGE_SUFFIXES, read_inputs
 from dicomnode.dicom.matches import couch_match
 from dicomnode.dicom.reg import read_rigid
 from dicomnode.dicom.rtstruct import read_structures
@@ -22,7 +22,7 @@ from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.alignment import Aligned, Alignment
 from dicomnode.pipelines.devices import choose_device
-from dicomnode.pipelines.image_files import SUFFIXES, read_image
+from dicomnode.pipelines.image_files import read_image
 from dicomnode.pipelines.result import Result, digests, provenance
 from dicomnode.pipelines.settings import Method, Progress, Settings, no_progress
 from dicomnode.pipelines.tv_alignment import TvAlignment
@@ -40,7 +40,7 @@ class Side:
     @classmethod
     def read(cls, path: Path, role: str, scratch: Path) -> Side:
         """A DICOM folder or zip with one series, or an image file. Only FIXED's structures are used."""
-        if path.name.lower().endswith(SUFFIXES):
+        if path.name.lower().endswith(IMAGE_SUFFIXES):
             return cls(read_image(path, role))
         headers = read_inputs([path], scratch).require_readable()
         collection = Collection(headers)

@@ -6,7 +6,7 @@ import jinja2
 
 from dicomnode.dose.metrics import Metric
 from dicomnode.pipelines.accumulate import DeliveredDose
-from dicomnode.pipelines.dvh import SHOWN, Histograms
+from dicomnode.pipelines.dvh import Histograms
 from dicomnode.pipelines.evaluate import Evaluation, rows_of
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
@@ -38,8 +38,7 @@ def _pictures(result: Result) -> dict[str, Any]:
         bands = {o.region.structure.name: figures.dvh_band(o, top_gy, word) for o in result.course.outcomes}
         return {"word": word, "bands": bands, "picture": figures.dose_difference(result)}
     if isinstance(result, Histograms):
-        shown = list(dict.fromkeys([*SHOWN, *result.summary["parameters"]["metrics"]]))
-        return {"shown": shown, "picture": figures.data_url(dvh_curves.plot(dvh_curves.curves_of(result)))}
+        return {"shown": result.shown, "picture": figures.data_url(dvh_curves.plot(dvh_curves.curves_of(result)))}
     if isinstance(result, Synthesis):
         return {"picture": figures.breathing_extremes(result), "outlined": bool(result.targets)}
     if isinstance(result, Evaluation):
