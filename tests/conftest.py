@@ -7,7 +7,11 @@ import hypothesis
 import pytest
 
 from dicomnode.cli.main import main
-from tests import builders
+from dicomnode.node import loops
+from dicomnode.node.config import Config
+from dicomnode.node.daemon import running
+from tests import builders, stand_in
+from tests.postgresql import postgresql
 from tests.servers import Node
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
@@ -59,6 +63,29 @@ def node(tmp_path):
     yield node
     if node.process and node.process.poll() is None:
         node.stop()
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    return stand_in.install(monkeypatch)
+
+
+@pytest.fixture
+def serve(node, runs, monkeypatch):
+    """Runs `node` in this process, with a stand-in for the registration and only the route for courses."""
+    monkeypatch.setattr(loops, "TICK_SECONDS", 0.05)
+
+    def run(*destinations, **options):
+        usual = {"port": node.port, "data_dir": node.data, "database": node.database, "quiet_seconds": 0.5}
+        return running(Config(**usual | {"routes": [{"pipeline": "accumulate"}]} | options, destinations=destinations))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def database_server():
+    with postgresql() as server:
+        yield server
 
 
 @pytest.fixture

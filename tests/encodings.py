@@ -11,7 +11,7 @@ from pynetdicom import AE
 
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
-from dicomnode.node.network import NO_DELAY
+from dicomnode.node.network import PREPARED
 from dicomnode.node.operations import status
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
@@ -124,7 +124,7 @@ class Listening:
         entity = AE()
         for sop_class, syntaxes in contexts:
             entity.add_requested_context(sop_class, syntaxes)
-        return entity.associate(LOOPBACK, self.config.port, ae_title="DICOMNODE", evt_handlers=[NO_DELAY])
+        return entity.associate(LOOPBACK, self.config.port, ae_title="DICOMNODE", evt_handlers=[PREPARED])
 
     def send(self, *files):
         """Each in its own transfer syntax. Returns the responses."""
@@ -135,22 +135,23 @@ class Listening:
         return responses
 
     def cases(self):
-        def reviewed():  # the receiver notes an association's end just after it has answered the release
+        def reviewed():
             review_due(self.config, self.catalog)
             cases = status(self.catalog)["cases"]
-            return not any(c["state"] == "receiving" or "orderly end" in c["reason"] for c in cases) and cases
+            return not any(c["state"] == "receiving" for c in cases) and cases
 
         return wait_for(reviewed, "the review", 60)
 
 
 @contextmanager
-def listening(folder):
+def listening(folder, **options):
     folder.mkdir(exist_ok=True)
-    config, catalog = Config(port=free_port(), data_dir=folder, quiet_seconds=0.001), Catalog(folder, create=True)
+    config = Config(port=free_port(), data_dir=folder, quiet_seconds=0.001, **options)
+    catalog = Catalog(folder, True, config.database)
     receiver = Receiver(config, catalog)
-    receiver.start()
+    receiver.listener.start()
     try:
         yield Listening(config, catalog)
     finally:
-        receiver.stop()
+        receiver.listener.stop()
         catalog.engine.dispose()

@@ -12,12 +12,14 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+from dicomnode.node.audit import trail
 from dicomnode.node.catalog import Catalog
+from dicomnode.node.config import Config
 from dicomnode.node.operations import status
 from tests.real_data import ROOT, program
 
 LOOPBACK = "127.0.0.1"
-BUSY = ("receiving", "queued", "running", "sending")
+BUSY = ("receiving", "fetching", "queued", "running", "sending")
 DCMTK = os.environ | {"TCP_NODELAY": "1"}
 
 
@@ -60,10 +62,10 @@ def storescu(port, files, calling="STORESCU", called="DICOMNODE"):
 
 
 @contextmanager
-def orthanc(folder, dicom_port, node_port):
+def orthanc(folder, dicom_port, node_port, **more):
     """With the settings that we ship. Yields a function that calls its REST API."""
     settings = json.loads(re.sub(r"(?m)^//.*", "", (ROOT / "storescp_config/orthanc.json").read_text()))
-    settings |= {"DicomPort": dicom_port, "HttpPort": free_port()}
+    settings |= {"DicomPort": dicom_port, "HttpPort": free_port()} | more
     settings["DicomModalities"]["dicomnode"][2] = node_port
     folder.with_suffix(".json").write_text(json.dumps(settings))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -81,6 +83,7 @@ class Node:
 
     def __init__(self, folder):
         self.data, self.log, self.port, self.process = folder / "data", folder / "node.log", free_port(), None
+        self.database = None
 
     def start(self, *options):
         started = self.logged().count("is listening")
@@ -101,12 +104,21 @@ class Node:
         files = [file for path in paths for file in (sorted(path.rglob("*.dcm")) if path.is_dir() else [path])]
         assert storescu(self.port, files, **titles) == 0
 
-    def status(self):
-        catalog = Catalog(self.data)
+    @contextmanager
+    def catalog(self):
+        catalog = Catalog(self.data, database=Config(database=self.database).database)
         try:
-            return status(catalog)
+            yield catalog
         finally:
             catalog.engine.dispose()
+
+    def status(self):
+        with self.catalog() as catalog:
+            return status(catalog)
+
+    def events(self, *actions):
+        with self.catalog() as catalog:
+            return [event for event in trail(catalog) if event["action"] in actions]
 
     def case(self, pipeline, *states):
         """The pipeline's one case, once it is in one of the states. Fails if it comes to rest in another."""

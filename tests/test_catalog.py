@@ -14,7 +14,8 @@ from pydicom import uid
 from dicomnode.dicom.header import Header, header_of
 from dicomnode.errors import Refusal
 from dicomnode.node.arrivals import Visit, catalogue
-from dicomnode.node.catalog import Amplitude, Base, Catalog, Instance, Patient
+from dicomnode.node.catalog import Catalog
+from dicomnode.node.tables import Amplitude, Base, Instance, Patient
 from tests import builders
 from tests.encodings import enhanced, nested
 

@@ -7,20 +7,34 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dicomnode.errors import Refusal
-from dicomnode.node.config import Config, Destination, load_config
+from dicomnode.node.config import Config, load_config
+from dicomnode.node.sections import Destination
 from tests.real_data import ROOT
 
 EXAMPLE = ROOT / "storescp_config/dicomnode.toml"
 ROUTE = '[[routes]]\npipeline = "accumulate"\n'
 PACS = '[[destinations]]\nae_title = "A"\nhost = "a"\nport = 1\n'
+PEER = '[[peers]]\nae_title = "B"\naddress = "127.0.0.1"\n'
+WEB = '[[destinations]]\nae_title = "A"\nurl = "https://a/web"\n'
+TLS = '[tls]\ncertificate = "a"\nkey = "b"\nauthorities = "c"\n'
 
 
 def test_the_example_has_every_key_and_its_comments_give_the_true_defaults(tmp_path):
     uncommented = re.sub(r"(?m)^#(?=\w)", "", EXAMPLE.read_text())
     (tmp_path / "all.toml").write_text(uncommented)
     full, example = load_config(tmp_path / "all.toml"), load_config(EXAMPLE)
-    assert full.model_fields_set == set(Config.model_fields)
-    assert full.destinations[0].model_fields_set == set(Destination.model_fields)
+    (tmp_path / "more.toml").write_text(re.sub(r"(?m)^##?(?=[\w\[])", "", EXAMPLE.read_text()))
+    more = load_config(tmp_path / "more.toml")
+    for tables in (
+        [more],
+        [more.tls],
+        [more.monitoring],
+        [more.retention],
+        more.peers,
+        more.sources,
+        more.destinations,
+    ):
+        assert set().union(*(table.model_fields_set for table in tables)) == set(type(tables[0]).model_fields)
     assert full.folder == example.folder
     assert full.model_dump(exclude={"data_dir"}) == example.model_dump(exclude={"data_dir"})
 
@@ -69,6 +83,19 @@ def test_options_win_over_the_file_whose_paths_start_from_its_folder(tmp_path):
         (2 * PACS.replace("[[", "[").replace("]]", "]"), "Line 5 .* double brackets"),
         (PACS + PACS.replace("dest", "Dest"), "two spellings"),
         (PACS.replace('"a"', '"pacs:104"'), "destinations #1.host: .* the port as"),
+        ('[[peers]]\nae_title = "A"\naddress = "0.0.0.0/0"', "no machine in particular"),
+        ('[[peers]]\nae_title = "A"\naddress = "pacs.example"', "neither an IP address nor a subnet"),
+        (PEER + PACS.replace("destinations", "sources"), "source A .* among the"),
+        (PACS + "tls = true", r"needs the node's certificate in \[tls\]"),
+        (TLS + PEER + "tls = false", "needs a plain_port"),
+        (TLS + WEB.replace("https", "http"), "not encrypted"),
+        (WEB.replace("//", "//me:secret@"), "without a login"),
+        (WEB + "port = 104", "either a host and a port, or a url"),
+        ('[[destinations]]\nae_title = "A"\nhost = "a"', "its host and port"),
+        (PACS + 'kinds = ["CT"]\nextras = ["bed"]', "add RTDOSE"),
+        (PACS + 'kinds = ["MR"]', "'ct', 'rtstruct'"),
+        ("compute = false", "workers must compute"),
+        ("[retention]\ndays = 1\nabandoned_days = 7", "greater than or equal to 90"),
         ('cbct_sources = "A, B"', "must be a list"),
         ("port = 1\n# Büro".encode("cp1252"), "Line 2 .* Save it as UTF-8"),
         ("port = 1".encode("utf-16"), "Save it as UTF-8"),
@@ -80,6 +107,14 @@ def test_a_mistake_is_named(tmp_path, content, cause):
     (tmp_path / "node.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(Refusal, match=cause):
         load_config(tmp_path / "node.toml")
+
+
+@pytest.mark.parametrize("line", ['"mysql://me:secret@db/node"', "postgresql://me:secret@db/node", '"me:secret@db"'])
+def test_a_faulty_database_url_is_refused_without_its_password(tmp_path, line):
+    (tmp_path / "node.toml").write_text(f"database = {line}")
+    with pytest.raises(Refusal, match="database") as refused:
+        load_config(tmp_path / "node.toml")
+    assert "secret" not in str(refused.value)
 
 
 def test_letter_case_counts_only_in_names(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import numpy as np
 import pydicom
@@ -11,9 +12,9 @@ from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.rtstruct import read_structures, write_structures
 from dicomnode.dicom.values import items
 from dicomnode.errors import Refusal
-from dicomnode.node.catalog import Job
-from dicomnode.node.compute import compute
 from dicomnode.node.outbox import ORDER
+from dicomnode.node.runner import Runner
+from dicomnode.node.tables import Job
 from dicomnode.pipelines.staging import save_object
 from tests import builders
 from tests.builders import collect, edit, item, prism, square
@@ -148,7 +149,7 @@ def test_a_course_of_enhanced_cts_runs_on_the_node_and_its_results_name_their_fr
         (case,) = [case for case in node.cases() if case["pipeline"] == "accumulate"]
         with node.catalog.transaction() as session:
             job_id = session.scalars(select(Job.id).filter_by(case_id=case["id"])).one()
-        compute(node.catalog, job_id)
+        Runner(node.config, node.catalog, "test", None, threading.Event()).run(job_id)
     result = node.catalog.result_of(job_id)
     summary = (result / "summary.json").read_text()
     assert "2026-03-03" in summary

@@ -71,7 +71,7 @@ def test_it_answers_an_echo_admits_only_its_peers_and_has_its_data_to_itself(nod
     assert subprocess.run(echo, check=False).returncode == 0
     assert storescu(node.port, [course.folder / "rtplan.dcm"], calling="STRANGER") != 0
     assert storescu(node.port, [course.folder / "rtplan.dcm"], calling="PACS", called="ANOTHER") != 0
-    assert cli("status", "--data-dir", node.data, "--json").json == {"cases": [], "instances": 0}
+    assert cli("status", "--data-dir", node.data, "--json").json["instances"] == 0
     second = subprocess.run(node.process.args, capture_output=True, text=True, check=False)
     assert (second.returncode, "Another node is using" in second.stderr) == (2, True)
     assert node.data.stat().st_mode & 0o077 == 0

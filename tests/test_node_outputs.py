@@ -1,110 +1,19 @@
 """Who gets what, and holds that a job raises. The node runs in this process, with a stand-in for the registration."""
 
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import numpy as np
 import pydicom
-import pytest
 from pydicom import uid
-from pynetdicom import AE, StoragePresentationContexts, evt
 
-from dicomnode.dicom.ct import read_ct
-from dicomnode.dicom.encoding import parse
-from dicomnode.dicom.rtdose import read_dose, write_dose
-from dicomnode.dicom.rtplan import write_plan
-from dicomnode.dicom.seg import write_probabilities
-from dicomnode.dicom.writing import fingerprint
-from dicomnode.errors import Refusal
-from dicomnode.geometry.structure import Structure
-from dicomnode.geometry.volume import Volume
-from dicomnode.node import compute, daemon
-from dicomnode.node.config import Config, Destination, Route
-from dicomnode.node.daemon import running
-from dicomnode.node.jobs import Jobs
+from dicomnode.node.answers import Answer
+from dicomnode.node.config import Config
+from dicomnode.node.sections import Destination
 from dicomnode.node.sender import send
-from dicomnode.pipelines.dose_objects import extra_objects
-from dicomnode.pipelines.staging import save_object
 from tests.builders import edit
 from tests.servers import LOOPBACK, free_port, storescp
-
-UNCOMPRESSED = [uid.ImplicitVRLittleEndian]
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The settings of each computation. A CBCT whose description is 'bad' fails its checks."""
-    runs = []
-
-    def accumulate(case, settings, store):
-        runs.append(settings)
-        course = case.course
-        for series in (image.series for image in course.images):
-            if series.first.label == "bad" and (waiver := f"registration:{series.uid}") not in settings.accepted:
-                raise Refusal(f"{series.uid} failed its checks.", waiver)
-        key, like, dose = fingerprint(len(runs)), parse(course.ct.first.path), read_dose(course.dose.parts)
-        cbct = read_ct(series)
-        maps = [(Structure("Limb", series.frame), Volume((cbct.values > -500).float(), cbct.grid))]
-        yield write_probabilities(maps, series, key, "PROBABILITY", 5004)
-        yield (plan := write_plan(like, course.structure_set, None, 1, key, "ACCUM", 5002, ""))
-        yield write_dose(dose, like, plan, key, "ACCUM", 5003)
-        if "clinical" in settings.extras:
-            yield write_dose(dose, like, course.dose.plan, f"{key} clinical", "CLINICAL", 5019)
-        for extra in set(settings.extras) - {"clinical"}:
-            for name in ("low", "high") if extra == "bounds" else (extra,):
-                yield from extra_objects(name, dose, like, course.structure_set, None, 1, key, "ACCUM", "", ["1.2"])
-
-    def in_this_process(jobs, job_id):
-        try:
-            compute.compute(jobs._catalog, job_id)
-        except Refusal as refusal:
-            return 2, compute.outcome_of(refusal)
-        return 0, ""
-
-    monkeypatch.setattr(compute, "accumulate", accumulate)
-    monkeypatch.setattr(compute, "write_result", lambda objects, to: [save_object(o, to / "dicom") for o in objects])
-    monkeypatch.setattr(Jobs, "_compute", in_this_process)
-    return runs
-
-
-@pytest.fixture
-def serve(node, runs, monkeypatch):
-    monkeypatch.setattr(daemon, "TICK_SECONDS", 0.05)
-
-    def run(*destinations, **route):
-        routes = [Route(pipeline="accumulate", **route)]
-        options = {"port": node.port, "data_dir": node.data, "quiet_seconds": 0.5}
-        return running(Config(**options, destinations=destinations, routes=routes))
-
-    return run
-
-
-@contextmanager
-def pacs(title, seg_syntaxes=UNCOMPRESSED, seg_status=0, **options):
-    """Yields a destination and what it has stored."""
-    stored = []
-
-    def store(event):
-        dataset = event.dataset
-        dataset.file_meta = event.file_meta
-        status = seg_status if dataset.Modality == "SEG" else 0
-        stored.extend([] if status else [dataset])
-        return status
-
-    entity = AE(title)
-    entity.supported_contexts = StoragePresentationContexts
-    entity.remove_supported_context(uid.SegmentationStorage)
-    if seg_syntaxes:
-        entity.add_supported_context(uid.SegmentationStorage, seg_syntaxes)
-    server = entity.start_server((LOOPBACK, 0), block=False, evt_handlers=[(evt.EVT_C_STORE, store)])
-    try:
-        yield Destination(ae_title=title, host=LOOPBACK, port=server.server_address[1], **options), stored
-    finally:
-        entity.shutdown()
-
-
-def names(stored):
-    return [f"{dataset.Modality} {dataset.SeriesDescription.split()[0]}" for dataset in stored]
+from tests.stand_in import UNCOMPRESSED, names, pacs
 
 
 def test_each_destination_gets_only_what_it_asks_for_and_our_seg_routed_back_is_no_work(
@@ -115,7 +24,7 @@ def test_each_destination_gets_only_what_it_asks_for_and_our_seg_routed_back_is_
         pacs("PLAIN") as (plain, got_plain),
         pacs("BOUNDS", [*UNCOMPRESSED, uid.RLELossless], extras=["bounds"]) as (bounds, got_bounds),
         pacs("TPS", extras=["eqd2", "clinical"], probability_maps=False) as (tps, got_tps),
-        serve(plain, bounds, tps, settings={"extras": ["bed"]}),
+        serve(plain, bounds, tps, routes=[{"pipeline": "accumulate", "settings": {"extras": ["bed"]}}]),
     ):
         node.send(course.folder)
         assert node.case("accumulate", "sent")["reason"] == ""
@@ -123,7 +32,7 @@ def test_each_destination_gets_only_what_it_asks_for_and_our_seg_routed_back_is_
         got_plain[-1].save_as(tmp_path / "back.dcm", enforce_file_format=True)
         edit(tmp_path / "back.dcm", Manufacturer="A PACS")
         before, itself = node.status(), Destination(ae_title="DICOMNODE", host=LOOPBACK, port=node.port)
-        assert list(send([seg, tmp_path / "back.dcm"], "PACS", itself)) == ["", ""]
+        assert list(send([seg, tmp_path / "back.dcm"], Config(ae_title="PACS"), itself)) == [Answer(), Answer()]
         assert node.status() == before | {"instances": before["instances"] + 2}
     assert [settings.extras for settings in runs] == [("bed", "bounds", "clinical", "eqd2")]
     assert names(got_plain) == ["RTPLAN ACCUM", "RTDOSE ACCUM", "SEG PROBABILITY"]

@@ -14,7 +14,8 @@ from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.reg import read_deformation
 from dicomnode.dicom.rtdose import read_dose
 from dicomnode.dicom.rtstruct import read_structures
-from dicomnode.node.config import Destination
+from dicomnode.node.config import Config
+from dicomnode.node.sections import Destination
 from dicomnode.node.sender import send
 from tests import builders
 from tests.builders import circle, collect, prism
@@ -44,7 +45,8 @@ def trip(tmp_path_factory):
     port, onward = free_port(), free_port()
     files = sorted(folder.glob("*/dicom/*/*.dcm"))
     with orthanc(folder / "orthanc", port, onward) as call, storescp(folder / "back", onward):
-        assert not any(send(files, "DICOMNODE", Destination(ae_title="ORTHANC", host=LOOPBACK, port=port)))
+        answers = send(files, Config(), Destination(ae_title="ORTHANC", host=LOOPBACK, port=port))
+        assert {answer.state for answer in answers} == {"sent"}
         call("/modalities/dicomnode/store", call("/studies")[0].encode())
     return folder
 

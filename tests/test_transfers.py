@@ -4,7 +4,7 @@ import numpy as np
 from pydicom import uid
 from sqlalchemy import func, select
 
-from dicomnode.node.catalog import Instance, Job
+from dicomnode.node.tables import Instance, Job
 from tests import builders
 from tests.encodings import listening
 

@@ -7,15 +7,15 @@ from typing import Annotated
 import typer
 
 from dicomnode import __version__
-from dicomnode.cli import compute, dvh, examine, learn, operate
+from dicomnode.cli import compute, dvh, examine, exchange, keep, learn, operate, run
 from dicomnode.cli.terminal import printable
 from dicomnode.dicom.header import silence_pydicom
 from dicomnode.errors import Refusal
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    operate.serve,
-    operate.demo,
+    run.serve,
+    run.demo,
     compute.synthesize,
     compute.accumulate,
     compute.register,
@@ -27,6 +27,14 @@ for command in (
     operate.release,
     operate.retry,
     operate.set_amplitude,
+    run.check_config,
+    run.worker,
+    exchange.echo,
+    exchange.send,
+    exchange.fetch,
+    keep.audit,
+    keep.backup,
+    keep.restore,
 ):
     app.command()(command)
 

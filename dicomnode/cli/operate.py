@@ -1,89 +1,37 @@
-"""The commands that run and operate a node."""
+"""The commands that look at a node's cases, and move them on."""
 
-import logging
-import os
-import signal
-import tempfile
-import threading
-from pathlib import Path
+from collections import Counter
 from typing import Annotated
 
 from typer import Argument, Option
 
 from dicomnode.cli import options
-from dicomnode.cli.terminal import print_json, print_table, progress_bar
+from dicomnode.cli.terminal import print_json, print_table, printable
 from dicomnode.errors import Refusal
 from dicomnode.node import operations
-from dicomnode.node.catalog import Catalog
-from dicomnode.node.config import load_config
-from dicomnode.pipelines.settings import Settings
-from dicomnode.pipelines.staging import staged
-
-
-def serve(
-    config: options.ConfigFile = None,
-    port: Annotated[int | None, Option(help="Default: 11112.")] = None,
-    data_dir: options.DataDir = None,
-    send_to: Annotated[
-        list[str] | None, Option(metavar="AET@HOST:PORT", help="A destination for results. Repeatable.")
-    ] = None,
-    quiet_seconds: Annotated[
-        float | None,
-        Option(help="How long nothing must arrive for a patient before work starts. Default: 30."),
-    ] = None,
-) -> None:
-    """Run the node until SIGTERM or Ctrl-C.
-
-    With no options it is DICOMNODE on 127.0.0.1:11112, and keeps results until a destination is set.
-
-    Example: dicomnode serve --send-to ORTHANC@127.0.0.1:4242
-    """
-    from dicomnode.node.daemon import running
-
-    configuration = load_config(config, send_to, port=port, data_dir=data_dir, quiet_seconds=quiet_seconds)
-    os.umask(0o077)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("dicomnode").setLevel(logging.INFO)
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    with running(configuration):
-        while not stop.wait(1):
-            pass
-
-
-def demo(
-    out: Annotated[Path | None, Option(metavar="DIR", help="A new folder. Default: a temporary one.")] = None,
-    device: options.OnDevice = "auto",
-    seed: options.Seed = 0,
-) -> None:
-    """Send a phantom's course through a live node and collect the results.
-
-    Example: dicomnode demo --out demo
-    """
-    from dicomnode.node.demo import run_demo
-
-    out = (out or Path(tempfile.mkdtemp(prefix="dicomnode-demo-"))).resolve()
-    with staged(out) as folder, progress_bar() as progress:
-        run_demo(folder, Settings.checked(device=device, seed=seed), progress)
-    print(f"The node sent back {len(list((out / 'dicom').rglob('*.dcm')))} DICOM objects: {out / 'dicom'}")
-    print(f"Report on the 4DCT: {out / '4dct_report.html'}")
-    print(f"Report on the delivered dose: {out / 'report.html'}")
+from dicomnode.node.health import examine
 
 
 def status(config: options.ConfigFile = None, data_dir: options.DataDir = None, json: options.Json = False) -> None:
-    """List a node's cases, with the reason for each that is held.
+    """List a node's cases, with the reason for each that is held, and say whether the node is well.
 
     Example: dicomnode status --config dicomnode.toml
     """
-    found = operations.status(_catalog(config, data_dir))
+    configuration, catalog = options.node_at(config, data_dir)
+    found = operations.status(catalog)
+    health = examine(configuration, catalog, Counter(case["state"] for case in found["cases"]))
+    workers = [{"name": p.name, "device": p.device, "version": p.version} for p in health.processes if p.device]
     if json:
-        print_json(found)
+        print_json(found | {"health": health.status, "problems": health.problems, "workers": workers})
         return
     keys = "id", "patient_id", "pipeline", "subject", "state"
     rows = [[*map(case.get, keys), f"{case['reason']} {case['result'] or ''}".strip()] for case in found["cases"]]
     print_table(["Case", "Patient ID", "Pipeline", "Of", "State", "Reason or result"], rows)
     print(f"{found['instances']} objects received.")
+    for worker in workers:
+        print(f"{printable(worker['name'])} computes on {worker['device']}.")
+    for problem in health.problems:
+        print(printable(problem))
 
 
 def release(
@@ -110,7 +58,7 @@ def release(
         "diaphragm_mm": diaphragm_mm,
         "input_state": input_state,
     }
-    operations.release(_catalog(config, data_dir), case, exclude or [], include or [], **values)
+    operations.release(options.node_at(config, data_dir)[1], case, exclude or [], include or [], **values)
     print(f"The node will look at case {case} again.")
 
 
@@ -128,7 +76,7 @@ def set_amplitude(
     """
     if [diaphragm_mm is not None, surface_mm is not None, clear].count(True) != 1:
         raise Refusal("Give one of --diaphragm-mm, --surface-mm and --clear.")
-    if operations.set_amplitude(_catalog(config, data_dir), patient_id, diaphragm_mm, surface_mm):
+    if operations.set_amplitude(options.node_at(config, data_dir)[1], patient_id, diaphragm_mm, surface_mm):
         print("The node will look at this patient's CTs again.")
     else:
         print("Done. Nothing has arrived under this patient ID yet: check its spelling.")
@@ -139,9 +87,5 @@ def retry(case: options.CaseId, config: options.ConfigFile = None, data_dir: opt
 
     Example: dicomnode retry 3f9a1c27b0de
     """
-    operations.retry(_catalog(config, data_dir), case)
+    operations.retry(options.node_at(config, data_dir)[1], case)
     print(f"The node will look at case {case} again.")
-
-
-def _catalog(config: Path | None, data_dir: Path | None) -> Catalog:
-    return Catalog(load_config(config, data_dir=data_dir).folder)

@@ -8,6 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dicomnode.node.catalog import Catalog
+from dicomnode.node.config import Config, load_config
 from dicomnode.pipelines.settings import Device, InputState, Similarity
 from dicomnode.registration.samplers import Sampler
 
@@ -50,9 +52,17 @@ WithSimilarity = Annotated[Similarity, Option(help="ssd is the paper's squared d
 MeshMm = Annotated[
     float | None, Option(help="The edge of the mesh's cubes. Default: from the field of view, 8 or more.")
 ]
-ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="The node's configuration, in TOML.")]
+ConfigFile = Annotated[
+    Path | None,
+    Option("--config", metavar="FILE", envvar="DICOMNODE_CONFIG", help="The node's configuration, in TOML."),
+]
 DataDir = Annotated[Path | None, Option(metavar="DIR", help="The node's data. Default: ~/.local/share/dicomnode.")]
 CaseId = Annotated[str, Argument(metavar="CASE", help="As `status` lists it.")]
+
+
+def node_at(config: Path | None, data_dir: Path | None) -> tuple[Config, Catalog]:
+    configuration = load_config(config, data_dir=data_dir)
+    return configuration, Catalog(configuration.folder, database=configuration.database)
 
 
 @contextmanager

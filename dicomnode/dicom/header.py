@@ -71,7 +71,7 @@ def silence_pydicom() -> None:
     logging.getLogger("pydicom").disabled = True
 
 
-def read_header(content: bytes, path: Path, size: int = 0) -> Header | None:
+def read_header(content: bytes, path: Path, size: int = 0, limit: limits.Limit | None = None) -> Header | None:
     """None for a DICOMDIR. An object that cannot be read whole has `damage`.
 
     Of an object whose `size` is past the limit, the first `START_BYTES` will do.
@@ -79,7 +79,7 @@ def read_header(content: bytes, path: Path, size: int = 0) -> Header | None:
     start = 144 + int.from_bytes(content[140:144], "little") if content[128:132] == b"DICM" else 0
     known: dict[str, Any] = {"path": str(path), "digest": hashlib.sha256(memoryview(content)[start:]).hexdigest()}
     try:
-        limits.OBJECT.check(size or len(content))
+        (limit or limits.OBJECT).check(size or len(content))
         dataset = parse_checked(content)
         return None if _is_directory(dataset) else Header(**known | _identity(dataset) | particulars(dataset))
     except Unreadable as fault:

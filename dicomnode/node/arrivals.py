@@ -7,7 +7,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from dicomnode.dicom.header import Header
-from dicomnode.node.catalog import Case, Delivery, Instance, Patient, Transfer, ask_for_review
+from dicomnode.node.tables import Case, Delivery, Instance, Patient, Transfer, ask_for_review
 
 
 @dataclass
@@ -34,6 +34,9 @@ def catalogue(session: Session, header: Header, visit: Visit) -> None:
 
     versions = session.scalars(select(Instance).filter_by(uid=header.uid)).all()
     for version in versions:
+        if version.digest == header.digest:
+            elsewhere = [export for export in version.arrivals if export[2] != header.called_ae]
+            version.exports = [*elsewhere, [now, header.calling_ae, header.called_ae]]
         if version.digest == header.digest and version.header["damage"] and not header.damage:  # its file was lost
             version.header, version.patient_id, version.series = asdict(header), patient.id, header.series
         elif version.digest == header.digest and len(versions) > 1:

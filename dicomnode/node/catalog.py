@@ -1,146 +1,122 @@
-"""What the node knows, as tables. Every change to them needs a migration in migrations/versions."""
+"""The data folder and its database: SQLite in the folder, or PostgreSQL where several machines share it."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import alembic.command
 import alembic.config
+import filelock
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
-from sqlalchemy import JSON, URL, Double, Engine, ForeignKey, UniqueConstraint, create_engine, event, update
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
+from sqlalchemy import URL, Engine, create_engine, event, make_url, select
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import sessionmaker
 
-from dicomnode.dicom.header import Header
 from dicomnode.errors import Refusal
+from dicomnode.node.tables import Event, Folder
+from dicomnode.pipelines.staging import sync, write_whole
 
-
-class Base(DeclarativeBase):
-    type_annotation_map: ClassVar = {dict[str, Any]: JSON, float: Double}
-
-
-class Patient(Base):
-    """The unit of quiet and of review. Objects without a patient ID share a row, and link by UID alone."""
-
-    __tablename__ = "patients"
-    id: Mapped[str] = mapped_column(primary_key=True)
-    last_arrival: Mapped[float]  # all times are seconds since the epoch
-    changes: Mapped[int]
-    reviewed: Mapped[int]  # `changes` as it stood at the last review
-    review_at: Mapped[float | None] = mapped_column(index=True)  # at the earliest; None if there is no need
-
-
-class Instance(Base):
-    __tablename__ = "instances"
-    __table_args__ = (UniqueConstraint("uid", "digest"),)
-    id: Mapped[int] = mapped_column(primary_key=True)
-    patient_id: Mapped[str] = mapped_column(ForeignKey("patients.id"), index=True)
-    uid: Mapped[str]
-    digest: Mapped[str]
-    series: Mapped[str]
-    header: Mapped[dict[str, Any]]  # its path is relative to the data folder
-    received_at: Mapped[float]
-    resent_at: Mapped[float | None]  # kept only where the UID has several versions
-    excluded: Mapped[bool] = mapped_column(default=False)
-
-    def header_in(self, folder: Path) -> Header:
-        return replace(Header(**self.header), path=str(folder / self.header["path"]))
-
-
-class Transfer(Base):
-    """A series that got a new slice in an association which has not been released: it is open, or broke off."""
-
-    __tablename__ = "transfers"
-    series: Mapped[str] = mapped_column(primary_key=True)
-    patient_id: Mapped[str] = mapped_column(ForeignKey("patients.id"), primary_key=True)
-    association: Mapped[str] = mapped_column(primary_key=True)
-
-
-class Case(Base):
-    __tablename__ = "cases"
-    id: Mapped[str] = mapped_column(primary_key=True)
-    patient_id: Mapped[str] = mapped_column(ForeignKey("patients.id"), index=True)
-    pipeline: Mapped[str]
-    subject: Mapped[str]
-    state: Mapped[str]  # waiting, held, skipped, or ready: then its job says the rest
-    reason: Mapped[str]
-    waiver: Mapped[str]  # what `release` would accept, whether the review or the job holds it
-    overrides: Mapped[dict[str, Any]]  # settings that a person gave
-    delivered_as_of: Mapped[float | None]  # when they gave `delivered`
-    job_id: Mapped[str | None] = mapped_column(index=True)
-
-
-class Amplitude(Base):
-    """How deeply a patient breathes, by one of the two measures. It may be set before anything of theirs arrives."""
-
-    __tablename__ = "amplitudes"
-    patient_id: Mapped[str] = mapped_column(primary_key=True)
-    diaphragm_mm: Mapped[float | None]
-    surface_mm: Mapped[float | None]
-    revision: Mapped[int]  # counts the changes, so that the last 4DCT sent is the valid one even if a value returns
-
-
-class Job(Base):
-    """One computation. Its id follows from its inputs and settings, and names its result folder."""
-
-    __tablename__ = "jobs"
-    id: Mapped[str] = mapped_column(primary_key=True)
-    case_id: Mapped[str]
-    request: Mapped[dict[str, Any]]
-    # queued, running; then computed and published, or held, skipped, failed or superseded
-    state: Mapped[str] = mapped_column(index=True)
-    reason: Mapped[str]
-    round: Mapped[int]  # how often it has been queued
-
-    def queue_again(self) -> None:
-        self.state, self.reason, self.round = "queued", "", self.round + 1
-
-
-class Delivery(Base):
-    """One object for one destination, sent in the order of the ids unless it keeps failing."""
-
-    __tablename__ = "deliveries"
-    __table_args__ = (UniqueConstraint("uid", "destination"),)
-    id: Mapped[int] = mapped_column(primary_key=True)
-    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
-    destination: Mapped[str]
-    uid: Mapped[str]
-    path: Mapped[str]
-    state: Mapped[str] = mapped_column(index=True)  # pending, sent, refused, or declined: a SEG that it has no use for
-    reason: Mapped[str]
-    failures: Mapped[int] = mapped_column(default=0)  # of its kind of object in its job, over open associations
-
-
-def ask_for_review(session: Session, patient_id: str, at: float) -> None:
-    changed = {"changes": Patient.changes + 1, "review_at": at}
-    session.execute(update(Patient).where(Patient.id == patient_id).values(changed))
+SQLITE, MARK = "catalog.sqlite", "postgresql.mark"
+# A server that has vanished must become an error within a minute, and not a wait without end.
+POSTGRESQL = {"connect_timeout": 10, "tcp_user_timeout": 60_000, "keepalives_idle": 30, "client_encoding": "utf8"}
 
 
 class Catalog:
-    """The data folder, and the database in it."""
+    """Only the holder of the folder's `lock` may `create` it, which also brings it to this version's format."""
 
-    def __init__(self, folder: Path, create: bool = False) -> None:
-        self.folder, file = folder, folder / "catalog.sqlite"
-        if not create and not file.exists():
+    def __init__(self, folder: Path, create: bool = False, database: str | None = None) -> None:
+        self.folder, self.database = folder, database
+        self.storing = threading.Lock()  # an object is catalogued under it, and deleted under it
+        if not check_folder(folder, database) and not create:
             raise Refusal(f"No node has used {folder}. Give the --data-dir or --config that `serve` was given.")
-        self.engine = create_engine(
-            URL.create("sqlite", database=str(file)), connect_args={"timeout": 60}, hide_parameters=True
-        )
-        event.listen(self.engine, "connect", _make_durable)
+        self.engine = _engine(make_url(database) if database else URL.create("sqlite", database=str(folder / SQLITE)))
         self.transaction = sessionmaker(self.engine, expire_on_commit=False).begin
-        if create:
-            migrate(self.engine)
+        try:
+            if create:
+                migrate(self.engine)
+            elif _revision(self.engine) != ScriptDirectory.from_config(_alembic()).get_current_head():
+                with lock(folder, "A node of another version is using {}. Restart it, or use that version."):
+                    migrate(self.engine)
+            if database:
+                self._check_mark(create)
+        except DBAPIError as error:
+            cause = str(error.orig).partition("\n")[0].rstrip(".")
+            raise Refusal(f"The catalog, {self.engine.url.set(query={})}, cannot be opened: {cause}.") from error
 
     def result_of(self, job_id: str) -> Path:
         return self.folder / "results" / job_id
 
+    def log_of(self, job_id: str) -> Path:
+        return self.folder / "logs" / f"{job_id}.log"
+
+    @property
+    def free_gb(self) -> float:
+        return shutil.disk_usage(self.folder).free / 1e9
+
+    def _check_mark(self, create: bool) -> None:
+        """The database gets its mark before the folder does, so that a crash in between leaves no doubt."""
+        file = self.folder / MARK
+        is_new = create and not file.exists()
+        with self.transaction() as session:
+            mark = session.scalar(select(Folder.mark))
+            if is_new and mark is None:
+                session.add(Folder(mark=(mark := secrets.token_hex(16))))
+            is_new = is_new and session.scalar(select(Event.id).limit(1)) is None
+        if is_new and mark:
+            write_whole(file, mark.encode())
+            sync(self.folder)
+        if not file.exists() or file.read_text() != mark:
+            raise Refusal(
+                f"The database is not the catalog of {self.folder}. Check `database` and `data_dir`, and that the "
+                "shared folder is mounted."
+            )
+
+
+def check_folder(folder: Path, database: str | None) -> bool:
+    """Whether a node has used it. An empty catalog beside a full folder would forget every course."""
+    try:
+        in_sqlite, in_postgresql = (folder / SQLITE).exists(), (folder / MARK).exists()
+    except OSError as error:
+        raise Refusal(f"{folder} cannot be read: {error.strerror}. Run this as the node's user.") from error
+    if in_sqlite and database:
+        raise Refusal(f"{folder} has its catalog in SQLite. To move it, `backup` it and `restore` to a new folder.")
+    if in_postgresql and not database:
+        raise Refusal(f"{folder} has its catalog in PostgreSQL. Give the --config that names the `database`.")
+    return in_sqlite or in_postgresql
+
+
+@contextmanager
+def lock(
+    folder: Path, if_taken: str = "Another node is using {}. Stop it, or give another --data-dir."
+) -> Iterator[None]:
+    """The folder for this process alone. One that is new or empty is closed to other users."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if all(entry.name == "lost+found" for entry in folder.iterdir()) and folder.stat().st_uid == os.getuid():
+            folder.chmod(0o700)
+        held = filelock.FileLock(folder / "node.lock", timeout=0).acquire()
+    except filelock.Timeout as error:
+        raise Refusal(if_taken.format(folder)) from error
+    except OSError as error:
+        raise Refusal(f"{folder} cannot be written: {error.strerror}. Give another --data-dir.") from error
+    with held:
+        yield
+
 
 def migrate(engine: Engine) -> None:
-    config = alembic.config.Config()
-    config.set_main_option("script_location", "dicomnode.node:migrations")
+    config = _alembic()
     with engine.begin() as connection:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")  # sqlite3 opens no transaction for DDL by itself
+        if engine.name == "sqlite":
+            connection.exec_driver_sql("BEGIN IMMEDIATE")  # sqlite3 opens no transaction for DDL by itself
         config.attributes["connection"] = connection
         try:
             alembic.command.upgrade(config, "head")
@@ -148,6 +124,30 @@ def migrate(engine: Engine) -> None:
             raise Refusal(f"The data folder was written by a newer dicomnode ({error}). Upgrade.") from error
 
 
-def _make_durable(connection: Any, _: object) -> None:
-    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-        connection.execute(f"PRAGMA {pragma}")
+def _alembic() -> alembic.config.Config:
+    config = alembic.config.Config()
+    config.set_main_option("script_location", "dicomnode.node:migrations")
+    return config
+
+
+def _revision(engine: Engine) -> str | None:
+    with engine.connect() as connection:
+        return MigrationContext.configure(connection).get_current_revision()
+
+
+def _engine(url: URL) -> Engine:
+    """A commit returns once it is on disk, whatever the server's default."""
+    if url.get_backend_name() == "sqlite":
+        options: dict[str, Any] = {"timeout": 60}
+        settings = ["PRAGMA journal_mode = WAL", "PRAGMA synchronous = FULL", "PRAGMA foreign_keys = ON"]
+    else:
+        options, settings = POSTGRESQL, ["SET synchronous_commit = on"]
+    engine = create_engine(url, connect_args=options, hide_parameters=True, pool_pre_ping=options is POSTGRESQL)
+
+    @event.listens_for(engine, "connect")
+    def _make_durable(connection: Any, _: object) -> None:
+        for setting in settings:
+            connection.execute(setting)
+        connection.commit()
+
+    return engine

@@ -1,44 +1,56 @@
-"""One job, as a process of its own: a crash or a lack of memory here cannot take the node down.
+"""One computation, as a process of its own: a crash or a lack of memory here cannot take the node down.
 
-Usage: python -m dicomnode.node.compute DATA_DIR JOB_ID. A refusal is printed as JSON, with exit status 2.
+It is given its task as JSON in the open file whose descriptor is its argument, and never opens the catalog.
+A refusal is printed as JSON, with exit status 2.
 """
 
+import errno
 import json
 import os
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
-
-from sqlalchemy import select
+from typing import Any
 
 from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.header import silence_pydicom
+from dicomnode.dicom.header import Header, silence_pydicom
 from dicomnode.errors import Refusal
-from dicomnode.node.catalog import Case, Catalog, Instance, Job
-from dicomnode.pipelines.accumulate import accumulate
+from dicomnode.pipelines.accumulate import accumulate, register_ahead
 from dicomnode.pipelines.cases import SynthesisCase, link
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.settings import Settings
-from dicomnode.pipelines.staging import staged
+from dicomnode.pipelines.staging import staged_once
 from dicomnode.pipelines.synthesize import synthesize
 from dicomnode.report.folder import write_result
 
 
-def compute(catalog: Catalog, job_id: str) -> None:
-    with catalog.transaction() as session:
-        job = session.get_one(Job, job_id)
-        request = job.request
-        theirs = select(Instance).filter_by(patient_id=session.get_one(Case, job.case_id).patient_id)
-        rows = {row.id: row for row in session.scalars(theirs)}
-    headers = [rows[number].header_in(catalog.folder) for number in request["instances"]]
-    collection = Collection(headers, request["cbct_sources"], request["unfinished"])
-    settings = Settings(**request["settings"])
-    case = link(collection, request["pipeline"], request["anchor"], settings)
-    with staged(catalog.result_of(job_id)) as folder:
-        if isinstance(case, SynthesisCase):
-            write_result(synthesize(case, settings, **request.get("amplitude", {})), folder)
-        else:
-            write_result(accumulate(case, settings, FractionStore(catalog.folder / "fractions")), folder)
+def compute(task: dict[str, Any]) -> dict[str, str] | None:
+    """The job's result, or with `series`, that CBCT's registration. Returns the job's state if it cannot be had."""
+    request = task["request"]
+    try:
+        headers = [Header(**header) for header in task["headers"]]
+        collection = Collection(headers, request["cbct_sources"], request["unfinished"])
+        settings, store = Settings(**request["settings"]), FractionStore(Path(task["fractions"]))
+        case = link(collection, request["pipeline"], request["anchor"], settings)
+        if task["series"] and not isinstance(case, SynthesisCase):
+            register_ahead(case, task["series"], settings, store)
+            return None
+        with staged_once(Path(task["result"])) as folder:
+            if isinstance(case, SynthesisCase):
+                write_result(synthesize(case, settings, **request.get("amplitude", {})), folder)
+            else:
+                write_result(accumulate(case, settings, store), folder)
+    except (Refusal, OSError) as error:
+        if {getattr(each, "errno", None) for each in (error, error.__cause__)} & {errno.ENOSPC, errno.EDQUOT}:
+            return {
+                "state": "failed",
+                "reason": "The disk filled up while the result was written. Make room; then `retry`.",
+            }
+        if not isinstance(error, Refusal):
+            raise
+        return {"state": error.state, "reason": str(error), "waiver": error.waiver}
+    return None
 
 
 def _end_with_the_node() -> None:
@@ -47,15 +59,13 @@ def _end_with_the_node() -> None:
     os._exit(1)
 
 
-def outcome_of(refusal: Refusal) -> str:
-    return json.dumps({"state": refusal.state, "reason": str(refusal), "waiver": refusal.waiver})
-
-
 if __name__ == "__main__":
     threading.Thread(target=_end_with_the_node, daemon=True).start()
     silence_pydicom()
-    try:
-        compute(Catalog(Path(sys.argv[1])), sys.argv[2])
-    except Refusal as refusal:
-        print(outcome_of(refusal))
+    with os.fdopen(int(sys.argv[1]), "rb") as stream:
+        given = json.load(stream)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # short of memory, the kernel takes us and not the node
+    if refusal := compute(given):
+        print(json.dumps(refusal))
         sys.exit(2)

@@ -4,37 +4,41 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyAddress, ValidationError, model_validator
-from pydicom.datadict import keyword_dict
+from pydantic import AfterValidator, Field, IPvAnyAddress, ValidationError, model_validator
+from sqlalchemy import make_url
+from sqlalchemy.exc import ArgumentError
 
+from dicomnode.dicom import limits
 from dicomnode.errors import Refusal
-from dicomnode.node.config_file import nearest, read_toml, tidied
-from dicomnode.pipelines.settings import Extra, Pipeline, Settings
+from dicomnode.node.config_file import read_toml, tidied
+from dicomnode.node.sections import (
+    AeTitle,
+    Destination,
+    Monitoring,
+    Party,
+    Peer,
+    Remote,
+    Retention,
+    Route,
+    Section,
+    Tls,
+)
+from dicomnode.pipelines.settings import Extra, Pipeline
+
+PATHS = {"data_dir", "certificate", "key", "authorities", "authorization_file"}
 
 
-def _ae_title(title: str) -> str:
-    if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
-        raise ValueError(f"{title!r} is not an AE title, which has 1 to 16 ASCII characters and no backslash")
-    return title.strip()
-
-
-def _host(host: str) -> str:
-    if not re.fullmatch(r"[\w.-]+|[\w.%]*(:[\w.%-]*){2,}", host.strip()):
-        raise ValueError(f"{host!r} is not a host's name or address. Give it alone, and the port as `port`")
-    return host.strip()
-
-
-def _keywords(tags: dict[str, str]) -> dict[str, str]:
-    known = {keyword.lower(): keyword for keyword in keyword_dict if keyword}
-    if unknown := [keyword for keyword in tags if keyword.lower() not in known]:
-        raise ValueError(f"{unknown[0]} is not a DICOM keyword{nearest(unknown[0], known.values())}")
-    if len({keyword.lower() for keyword in tags}) < len(tags):
-        raise ValueError("a DICOM keyword is given twice. Keep one")
-    return {known[keyword.lower()]: pattern for keyword, pattern in tags.items()}
+def _database(url: str) -> str:
+    """The message must not quote it, for the sake of its password."""
+    with suppress(ArgumentError, ValueError):
+        if (parsed := make_url(url.strip())).get_backend_name() in ("postgresql", "postgres") and parsed.database:
+            return parsed.set(drivername="postgresql+psycopg").render_as_string(hide_password=False)
+    raise ValueError("write it as postgresql://USER@HOST/DATABASE, or leave it out for SQLite")
 
 
 def _check_path(key: str, path: str) -> None:
@@ -45,50 +49,28 @@ def _check_path(key: str, path: str) -> None:
         raise Refusal(f"{key} is empty or names a variable, which is not expanded. Write the path out.")
 
 
-AeTitle = Annotated[str, AfterValidator(_ae_title)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Peer(Section):
-    ae_title: AeTitle
-    address: IPvAnyAddress
-
-
-class Destination(Section):
-    ae_title: AeTitle
-    host: Annotated[str, AfterValidator(_host)]
-    port: int = Field(ge=1, le=65535)
-    extras: tuple[Extra, ...] = ()
-    probability_maps: bool = True
-
-
-class Route(Section):
-    pipeline: Pipeline
-    called_ae_title: AeTitle | None = None
-    calling_ae_title: AeTitle | None = None
-    tags: Annotated[dict[str, str], AfterValidator(_keywords)] = {}
-    settings: Settings = Settings()
-    destinations: tuple[AeTitle, ...] | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Route:
-        if self.settings.delivered is not None:
-            raise ValueError("`delivered` is one patient's on one day: set it with `dicomnode release`")
-        return self
-
-
 class Config(Section):
     ae_title: AeTitle = "DICOMNODE"
     host: IPvAnyAddress = ip_address("127.0.0.1")
     port: int = Field(default=11112, ge=0, le=65535)
     data_dir: Path = Path("~/.local/share/dicomnode")
+    database: Annotated[str, AfterValidator(_database)] | None = Field(default=None, repr=False)
+    compute: bool = True
     quiet_seconds: float = Field(default=30, gt=0)
     reg_wait_seconds: float = Field(default=300, ge=0)
     cbct_sources: tuple[str, ...] = ()
+    max_associations: int = Field(default=32, ge=1, le=128)
+    idle_seconds: float = Field(default=120, ge=1, le=86_400)
+    max_object_mb: int = Field(default=limits.OBJECT.most >> 20, ge=1, le=limits.OBJECT.most >> 20)
+    min_free_gb: float = Field(default=2, ge=0)
+    job_timeout_hours: float = Field(default=12, gt=0)
+    worker_timeout_seconds: float = Field(default=30, ge=3)
+    log_format: Literal["text", "json"] = "text"
+    tls: Tls | None = None
+    monitoring: Monitoring | None = None
+    retention: Retention | None = None
     peers: tuple[Peer, ...] = ()
+    sources: tuple[Remote, ...] = ()
     destinations: tuple[Destination, ...] = ()
     routes: tuple[Route, ...] = (Route(pipeline="synthesize"), Route(pipeline="accumulate"))
 
@@ -101,7 +83,31 @@ class Config(Section):
             raise ValueError("two destinations have one AE title")
         if unknown := {title for route in self.routes for title in route.destinations or ()} - set(titles):
             raise ValueError(f"a route sends to {min(unknown)}, which is not among the [[destinations]]")
+        if self.peers and (unheard := {s.ae_title for s in self.sources} - {peer.ae_title for peer in self.peers}):
+            raise ValueError(f"the source {min(unheard)} sends what is fetched, so list it among the [[peers]] too")
+        if not self.compute and not self.database:
+            raise ValueError("with compute = false, workers must compute, and they need a PostgreSQL `database`")
+        self._check_tls()
         return self
+
+    def _check_tls(self) -> None:
+        for to in self.destinations:
+            if to.url and to.url.scheme == "http" and (to.tls or self.secures(to)):
+                raise ValueError(f"the url of {to.ae_title} is not encrypted. Use https, or give it tls = false")
+        for party in (*self.peers, *self.sources, *(to for to in self.destinations if not to.url)):
+            if party.tls and not self.tls:
+                raise ValueError(f"{party.ae_title} has tls = true, which needs the node's certificate in [tls]")
+        plain = [peer.ae_title for peer in self.peers if peer.tls is False]
+        if self.tls and plain and not self.tls.plain_port:
+            raise ValueError(f"the peer {plain[0]} has tls = false, so it needs a plain_port in [tls]")
+
+    def secures(self, party: Party) -> bool:
+        return self.tls is not None and party.tls is not False
+
+    @property
+    def titles(self) -> set[str]:
+        """Those that the node answers to."""
+        return {self.ae_title, *(route.called_ae_title for route in self.routes if route.called_ae_title)}
 
     @property
     def folder(self) -> Path:
@@ -120,11 +126,11 @@ def load_config(path: Path | None, send_to: list[str] | None = None, **options: 
     values = _values_in(path) if path else {}
     values |= {key: value for key, value in options.items() if value is not None}
     if send_to:
-        values["destinations"] = [*values.get("destinations", ()), *map(_destination, send_to)]
+        values["destinations"] = [*values.get("destinations", ()), *map(parse_address, send_to)]
     try:
         config = Config(**values)
     except ValidationError as error:
-        raise Refusal(f"The configuration is not valid. {_explain(error)}") from error
+        raise Refusal(f"The configuration is not valid. {explain(error)}") from error
     for number, route in enumerate(config.routes, 1):
         # [routes.settings] belongs to the route above it, which may not be the one that was meant.
         (other,) = set(get_args(Pipeline)) - {route.pipeline}
@@ -137,6 +143,22 @@ def load_config(path: Path | None, send_to: list[str] | None = None, **options: 
     return config
 
 
+def remote_named(config: Config, name: str) -> Destination:
+    """AET@HOST:PORT, or the AE title of a destination, a source or the node itself."""
+    try:
+        if "@" in name and name not in (to.ae_title for to in (*config.destinations, *config.sources)):
+            return Destination(**parse_address(name))
+    except ValidationError as error:
+        raise Refusal(f"'{name}' is not a destination. {explain(error)}") from error
+    host = str(config.host) if not config.host.is_unspecified else "127.0.0.1" if config.host.version == 4 else "::1"
+    own = [Destination(ae_title=title, host=host, port=config.port) for title in config.titles if config.port]
+    known = [*config.destinations, *(Destination(**source.model_dump()) for source in config.sources), *own]
+    if found := [to for to in known if to.ae_title == name]:
+        return found[0]
+    titles = ", ".join(sorted({to.ae_title for to in known}))
+    raise Refusal(f"The configuration has no '{name}', only {titles}. Write any other as AET@HOST:PORT.")
+
+
 def _values_in(path: Path) -> dict[str, Any]:
     values = read_toml(path)
     try:
@@ -145,17 +167,18 @@ def _values_in(path: Path) -> dict[str, Any]:
             if (model := settings.get("model")) is not None:
                 _check_path("model", model)
                 settings["model"] = model.lower() if model.lower() in ("network", "population") else model
-        if "data_dir" in values:
-            _check_path("data_dir", values["data_dir"])
-            values["data_dir"] = path.parent / Path(values["data_dir"]).expanduser()
+        for table in (values, values.get("tls", {}), *values.get("destinations", ())):
+            for key in table.keys() & PATHS:
+                _check_path(key, table[key])
+                table[key] = path.parent / Path(table[key]).expanduser()
     except Refusal as refusal:
         raise Refusal(f"The configuration is not valid. {refusal}") from refusal
     except RuntimeError as error:
-        raise Refusal("The configuration's data_dir starts in the home of an unknown user. Write it out.") from error
+        raise Refusal("A path in the configuration starts in the home of an unknown user. Write it out.") from error
     return values
 
 
-def _explain(error: ValidationError) -> str:
+def explain(error: ValidationError) -> str:
     """Tables are counted from 1, as people count them."""
     return " ".join(
         ".".join(f"#{part + 1}" if isinstance(part, int) else part for part in fault["loc"]).replace(".#", " #")
@@ -164,7 +187,7 @@ def _explain(error: ValidationError) -> str:
     )
 
 
-def _destination(address: str) -> dict[str, str]:
+def parse_address(address: str) -> dict[str, Any]:
     found = re.fullmatch(r"(?P<ae_title>.+)@\[?(?P<host>.+?)\]?:(?P<port>\d+)", address)
     if found is None:
         raise Refusal(f"'{address}' is not a destination. Write it as AET@HOST:PORT, such as PACS@127.0.0.1:4242.")

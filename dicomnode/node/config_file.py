@@ -51,6 +51,7 @@ def _syntax_fault(path: Path, text: str, fault: str) -> str:
     found = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", fault)
     number = min(int(found[1]), len(lines)) if found and found[1] else len(lines)
     cause, line = fault[: found.start()] if found else fault, lines[number - 1][:300].partition(" #")[0]
+    line = re.sub(r"(?<=://).*@|(?<=password=)\w+", "", line)  # a login is not for the log
     if "\0" in text or re.search(r"\r(?!\n)", text):
         remedy = "Save it as UTF-8, with the line endings of Windows or Unix."
     elif cause.startswith("Cannot") and line.lstrip().startswith("["):

@@ -1,86 +1,128 @@
-"""The running node: its parts, started and stopped in order."""
+"""The running node and the running worker: their parts, started and stopped in order."""
 
 import logging
-import shutil
+import os
+import secrets
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
-import filelock
-from sqlalchemy import select
+from sqlalchemy import delete, select, update
 
+from dicomnode import __version__
 from dicomnode.errors import Refusal
-from dicomnode.node.catalog import Case, Catalog, Job, ask_for_review
+from dicomnode.node import audit, retention
+from dicomnode.node.backup import check_not_restoring
+from dicomnode.node.catalog import Catalog, lock
+from dicomnode.node.checks import check_files
 from dicomnode.node.config import Config
-from dicomnode.node.jobs import UNFINISHED, Jobs
+from dicomnode.node.fetcher import fetch_due
+from dicomnode.node.jobs import Jobs
+from dicomnode.node.loops import Dismissed, Loops
 from dicomnode.node.outbox import Courier, publish, readdress
+from dicomnode.node.presence import NODE, Presence, own_gpu
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
-from dicomnode.pipelines.staging import PARTIAL
-
-TICK_SECONDS = 0.25
+from dicomnode.node.runner import Runner
+from dicomnode.node.tables import UNFINISHED, Case, Fetch, Job, Patient, ask_for_review
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def running(config: Config) -> Iterator[int]:
-    """Yields the port that the node listens on. On leaving, unfinished work is kept for the next start."""
+def running(config: Config, stopping: threading.Event | None = None) -> Iterator[int]:
+    """Yields the port that the node listens on. On leaving, unfinished work is kept for the next start.
+
+    `stopping` is set if the node must end of its own accord.
+    """
+    stopping = stopping or threading.Event()
     with ExitStack() as stack:
-        try:
-            config.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(config.folder / "node.lock", timeout=0))
-        except filelock.Timeout as error:
-            raise Refusal(f"Another node is using {config.folder}. Stop it, or give another --data-dir.") from error
-        except OSError as error:
-            raise Refusal(f"{config.folder} cannot be written: {error.strerror}. Give another --data-dir.") from error
-        catalog = Catalog(config.folder, create=True)
+        check_files(config)
+        stack.enter_context(lock(config.folder))
+        check_not_restoring(config.folder)
+        catalog = Catalog(config.folder, True, config.database)
         stack.callback(catalog.engine.dispose)
         _pick_up(config, catalog)
+        loops, presence, jobs = stack.enter_context(_taking_part(config, catalog, NODE, config.compute, stopping))
 
-        jobs, receiver, stopping = Jobs(catalog), Receiver(config, catalog), threading.Event()
-        stack.callback(jobs.stop)
-        jobs.start()
+        receiver = Receiver(config, catalog)
+        stack.callback(receiver.listener.stop)
+        port = receiver.listener.start()
+        if config.monitoring:
+            from dicomnode.node.monitoring import monitored  # half a second that other starts are spared
 
-        def supervise() -> None:
-            review_due(config, catalog)
-            jobs.reconcile()
-            publish(config, catalog)
-
-        couriers = [Courier(config, catalog, to, stopping.is_set).deliver for to in config.destinations]
-        port = receiver.start()
-        for task in (supervise, *couriers):
-            thread = threading.Thread(target=_repeat, args=(task, stopping), daemon=True)
-            thread.start()
-            stack.callback(thread.join, 5)
-        stack.callback(stopping.set)
-        stack.callback(receiver.stop)
-        log.info("%s is listening on %s:%d, with its data in %s", config.ae_title, config.host, port, config.folder)
+            stack.enter_context(monitored(config, catalog, loops))
+        loops.start("reviewing", partial(review_due, config, catalog))
+        loops.start("queueing", lambda: jobs.reconcile(presence.living()))
+        loops.start("publishing", partial(publish, config, catalog))
+        loops.start("committing", receiver.commitments.report)
+        loops.start("housekeeping", partial(retention.keep_house, config, catalog), 3600)
+        if config.sources:
+            loops.start("fetching", partial(fetch_due, config, catalog))
+        for to in config.destinations:
+            loops.start(f"sending to {to.ae_title}", Courier(config, catalog, to, stopping.is_set).deliver)
+        where = config.ae_title, config.host, port, config.folder
+        log.info("%s is listening on %s:%d, with its data in %s", *where, extra={"event": "started", "port": port})
         yield port
-    log.info("Stopped")
+    log.info("Stopped", extra={"event": "stopped"})
+
+
+@contextmanager
+def working(config: Config, stopping: threading.Event) -> Iterator[None]:
+    if not config.database:
+        raise Refusal("A worker needs the node's PostgreSQL `database`. With SQLite, `serve` does all the computing.")
+    catalog, name = Catalog(config.folder, False, config.database), f"{socket.gethostname()}-{os.getpid()}"
+    name += f"-{secrets.token_hex(2)}"  # each container's process may be number 1
+    with _taking_part(config, catalog, name, True, stopping):
+        log.info("Worker %s is ready", name, extra={"event": "started", "worker": name})
+        yield
+    log.info("Stopped", extra={"event": "stopped"})
+
+
+@contextmanager
+def _taking_part(
+    config: Config, catalog: Catalog, name: str, computes: bool, stopping: threading.Event
+) -> Iterator[tuple[Loops, Presence, Jobs]]:
+    with ExitStack() as stack:
+        gpu = stack.enter_context(own_gpu(config.folder)) if computes else None
+        device = "" if not computes else "cpu" if gpu is None else f"cuda:{gpu}"
+        loops, presence = Loops(stopping), Presence(catalog, name, device, config.worker_timeout_seconds)
+        try:
+            presence.beat()
+        except Dismissed as why:
+            raise Refusal(str(why)) from why
+        stack.callback(presence.leave)
+        with catalog.transaction() as session:
+            audit.record(session, "launched", name, version=__version__, device=device, by=audit.operator())
+        jobs = Jobs(catalog, name, Runner(config, catalog, name, gpu, stopping) if computes else None)
+        stack.callback(jobs.stop)
+        stack.callback(loops.stop)
+        loops.start("showing life", presence.beat, config.worker_timeout_seconds / 6)
+        jobs.start()
+        yield loops, presence, jobs
+    if loops.dismissal:
+        raise Refusal(loops.dismissal)
 
 
 def _pick_up(config: Config, catalog: Catalog) -> None:
-    """After a stop, a crash, or a change of the configuration."""
-    for leftover in config.folder.glob(f"*/.*{PARTIAL}"):
-        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+    """After a stop, a crash, an upgrade, or a change of the configuration."""
+    retention.clear_partial(config, catalog, alone=not config.database)
     readdress(config, catalog)
+    now = time.time()
     with catalog.transaction() as session:
+        # Senders that were cut off get a quiet time to come back in, before what they brought is judged.
+        cut_off = session.scalars(select(Patient.id).where(Patient.review_at.is_not(None))).all()
         unsettled = select(Case.patient_id).where(Case.state.in_(("held", "waiting", "failed"))).distinct()
         for patient_id in session.scalars(unsettled).all():
-            ask_for_review(session, patient_id, time.time())
+            ask_for_review(session, patient_id, now)
         unsent = select(Case.patient_id, Job.request).join(Job, Job.id == Case.job_id)
         unsent = unsent.where(Case.pipeline == "accumulate", Job.state.in_((*UNFINISHED, "computed")))
         for patient_id, request in session.execute(unsent).all():
             if config.extras_for(request["destinations"]).difference(request["settings"].get("extras", ())):
-                ask_for_review(session, patient_id, time.time())
-
-
-def _repeat(task: Callable[[], None], stopping: threading.Event) -> None:
-    while not stopping.wait(TICK_SECONDS):
-        try:
-            task()
-        except Exception:  # a full disk or a locked database passes; the loop must outlive it
-            log.exception("Trying again in 10 s after an error")
-            stopping.wait(10)
+                ask_for_review(session, patient_id, now)
+        for patient_id in cut_off:
+            session.execute(update(Patient).filter_by(id=patient_id).values(review_at=now + config.quiet_seconds))
+        session.execute(update(Fetch).values(tries=0, due_at=now) if config.sources else delete(Fetch))

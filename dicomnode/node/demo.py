@@ -11,10 +11,11 @@ from pynetdicom import StoragePresentationContexts, evt
 
 from dicomnode.errors import Refusal
 from dicomnode.node.catalog import Catalog
-from dicomnode.node.config import Config, Destination, Route
+from dicomnode.node.config import Config
 from dicomnode.node.daemon import running
-from dicomnode.node.network import NO_DELAY, application_entity
+from dicomnode.node.network import PREPARED, application_entity
 from dicomnode.node.operations import status
+from dicomnode.node.sections import Destination, Route
 from dicomnode.node.sender import send
 from dicomnode.pipelines.phantom_course import write_course
 from dicomnode.pipelines.settings import Progress, Settings
@@ -33,11 +34,14 @@ def run_demo(folder: Path, settings: Settings, progress: Progress) -> None:
             Route(pipeline="synthesize", settings=settings),
             Route(pipeline="accumulate", settings=settings),
         )
-        config = Config(port=0, data_dir=Path(data_dir), quiet_seconds=3, destinations=(pacs,), routes=routes)
+        config = Config(
+            port=0, data_dir=Path(data_dir), quiet_seconds=3, min_free_gb=0, destinations=(pacs,), routes=routes
+        )
         with running(config) as port:
             progress("Sending the course to the node", 0.1)
             node = Destination(ae_title=config.ae_title, host=LOOPBACK, port=port)
-            if refusals := set(send(sorted((folder / "input").rglob("*.dcm")), pacs.ae_title, node)) - {""}:
+            answers = send(sorted((folder / "input").rglob("*.dcm")), Config(ae_title=pacs.ae_title), node)
+            if refusals := {answer.refusal for answer in answers} - {""}:
                 raise RuntimeError(f"the node refused the phantom: {refusals}")
             results = _await_results(Catalog(config.folder), progress)
         for pipeline, prefix in (("accumulate", ""), ("synthesize", "4dct_")):
@@ -69,7 +73,7 @@ def _receiving_into(folder: Path) -> Iterator[Destination]:
 
     entity = application_entity("DEMO_PACS")
     entity.supported_contexts = StoragePresentationContexts
-    server = entity.start_server((LOOPBACK, 0), block=False, evt_handlers=[NO_DELAY, (evt.EVT_C_STORE, store)])
+    server = entity.start_server((LOOPBACK, 0), block=False, evt_handlers=[PREPARED, (evt.EVT_C_STORE, store)])
     assert server is not None
     try:
         yield Destination(ae_title=entity.ae_title, host=LOOPBACK, port=server.server_address[1])

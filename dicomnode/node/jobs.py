@@ -1,118 +1,100 @@
 """The job queue. All that we use of DBOS is in this module."""
 
-import json
 import logging
-import subprocess
-import sys
 import threading
+from collections.abc import Collection
 
 from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
 from sqlalchemy import URL, select, update
 
-from dicomnode.node.catalog import Case, Catalog, Job
+from dicomnode.node import audit
+from dicomnode.node.catalog import Catalog
+from dicomnode.node.runner import Runner, set_state
+from dicomnode.node.tables import UNFINISHED, Job
 
 QUEUE = "compute"
-# DBOS resumes only workflows of the same application version and executor, so neither may ever change.
-APPLICATION_VERSION, EXECUTOR = "1", "node"
-MOST_CRASHES = 3  # of the computation
-MOST_RECOVERIES = 5  # restarts of the node during one job
-UNFINISHED = ("queued", "running")
+APPLICATION_VERSION = "1"  # DBOS resumes only workflows of the same one, so it may never change
+MOST_RECOVERIES = 20  # ends of a node or a worker during one task
+ACTIVE = ["ENQUEUED", "PENDING"]
 
 log = logging.getLogger(__name__)
 
 
-class Interrupted(BaseException):
-    """The node is stopping. DBOS records only an Exception, so the workflow stays pending and is resumed."""
-
-
 class Jobs:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._stopping = catalog, threading.Event()
+    """A process without a runner takes no work."""
+
+    def __init__(self, catalog: Catalog, executor: str, runner: Runner | None) -> None:
+        self._catalog, self._executor, self._runner = catalog, executor, runner
         self._idle = threading.Lock()
 
         @DBOS.step(name="compute")
-        def step(job_id: str) -> None:
+        def step(job_id: str, series: str) -> None:
+            assert runner is not None
             with self._idle:
-                self._run(job_id)
+                runner.run(job_id, series)
 
         @DBOS.workflow(name="job", max_recovery_attempts=MOST_RECOVERIES)
-        def workflow(job_id: str) -> None:
-            step(job_id)
+        def workflow(job_id: str, series: str = "") -> None:
+            step(job_id, series)
 
         self._workflow = workflow
 
     def start(self) -> None:
+        beside = str(URL.create("sqlite", database=str(self._catalog.folder / "jobs.sqlite")))
         DBOS(
             config={
                 "name": "dicomnode",
-                "system_database_url": str(URL.create("sqlite", database=str(self._catalog.folder / "jobs.sqlite"))),
+                "system_database_url": self._catalog.database or beside,
+                "sys_db_pool_size": 4,
                 "application_version": APPLICATION_VERSION,
-                "executor_id": EXECUTOR,
+                "executor_id": self._executor,
                 "serializer": DBOSPortableJSONSerializer(),
                 "log_level": "WARNING",
             }
         )
+        DBOS.listen_queues([QUEUE] if self._runner else [])
         DBOS.launch()
         DBOS.register_queue(QUEUE, worker_concurrency=1, polling_interval_sec=0.5)
 
     def stop(self) -> None:
-        self._stopping.set()
+        """After the runner has been told to."""
         with self._idle:
             DBOS.destroy(destroy_registry=True)
 
-    def reconcile(self) -> None:
-        """Gives DBOS each unfinished job that it lacks, and fails those that it has given up."""
+    def reconcile(self, living: Collection[str] | None) -> None:
+        """Gives DBOS each unfinished job that it lacks, and takes back those of executors that are not `living`."""
         with self._catalog.transaction() as session:
-            unfinished = session.scalars(select(Job).where(Job.state.in_(UNFINISHED))).all()
-        for job in unfinished:
-            name = f"{job.id}-{job.round}"
-            status = DBOS.get_workflow_status(name)
-            if status is None:
-                with SetWorkflowID(name):
-                    DBOS.enqueue_workflow(QUEUE, self._workflow, job.id)
-            elif status.status not in ("ENQUEUED", "PENDING", "SUCCESS"):
-                self._set(job.id, "failed", f"The job queue gave it up ({status.status}). `retry` runs it again.")
+            spread = Job.request["spread"]
+            unfinished = session.execute(select(Job.id, Job.round, spread).where(Job.state.in_(UNFINISHED))).all()
+        if not unfinished:
+            return
+        active = DBOS.list_workflows(status=ACTIVE, load_input=False, load_output=False)
+        names = {workflow.workflow_id for workflow in active}
+        for job_id, turn, cbcts in unfinished:
+            ahead = {f"{job_id}-{turn}-{series}": series for series in cbcts or ()}
+            if f"{job_id}-{turn}" not in names and names.isdisjoint(ahead):
+                self._advance(job_id, turn, ahead)
+        busy = {workflow.executor_id for workflow in active if workflow.status == "PENDING" and workflow.executor_id}
+        for executor in () if living is None else busy.difference(living):
+            if taken := DBOS.recover_workflows([executor]):
+                log.warning("%s is gone, and its work is queued again", executor, extra={"event": "takeover"})
+                with self._catalog.transaction() as session:
+                    audit.record(session, "takeover", executor, tasks=[handle.workflow_id for handle in taken])
 
-    def _run(self, job_id: str) -> None:
-        with self._catalog.transaction() as session:
-            current = session.scalar(select(Case.id).filter_by(job_id=job_id))
-        if current is None:
-            return self._set(job_id, "superseded")
-        self._set(job_id, "running")
-        for _ in range(MOST_CRASHES):
-            if self._catalog.result_of(job_id).exists():
-                break
-            status, output = self._compute(job_id)
-            if status == 2:
-                return self._set(job_id, **json.loads(output.splitlines()[-1]))
-        if self._catalog.result_of(job_id).exists():
-            return self._set(job_id, "computed")
-        cause = "was killed, perhaps for lack of memory" if status < 0 else "crashed"
-        where = self._catalog.folder / "logs" / f"{job_id}.log"
-        return self._set(job_id, "failed", f"The computation {cause}, {MOST_CRASHES} times. See {where}; then `retry`.")
-
-    def _compute(self, job_id: str) -> tuple[int, bytes]:
-        # A traceback can quote a patient's data, so it goes to the data folder and not to the node's log.
-        errors = self._catalog.folder / "logs" / f"{job_id}.log"
-        errors.parent.mkdir(exist_ok=True)
-        command = [sys.executable, "-P", "-m", "dicomnode.node.compute", str(self._catalog.folder), job_id]
-        pipe = subprocess.PIPE
-        with (
-            errors.open("ab") as stream,
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stream, start_new_session=True) as child,
-        ):
-            while child.poll() is None and not self._stopping.wait(0.2):
-                pass
-            if self._stopping.is_set():
-                child.kill()
-                raise Interrupted
-            assert child.stdout is not None
-            return child.wait(), child.stdout.read()
-
-    def _set(self, job_id: str, state: str, reason: str = "", waiver: str = "") -> None:
-        log.info("Job %s is %s", job_id, state)
-        with self._catalog.transaction() as session:
-            unfinished = update(Job).where(Job.id == job_id, Job.state.in_(UNFINISHED))
-            session.execute(unfinished.values(state=state, reason=reason))
-            if waiver:
-                session.execute(update(Case).filter_by(job_id=job_id).values(waiver=waiver))
+    def _advance(self, job_id: str, turn: int, ahead: dict[str, str]) -> None:
+        """First its registrations, side by side, and then the job itself."""
+        name = f"{job_id}-{turn}"
+        found = DBOS.list_workflows(workflow_ids=[name, *ahead], load_input=False, load_output=False)
+        known = {workflow.workflow_id: workflow.status for workflow in found}
+        if name not in known:
+            for new, series in {k: v for k, v in ahead.items() if k not in known}.items() or [(name, "")]:
+                with SetWorkflowID(new):
+                    DBOS.enqueue_workflow(QUEUE, self._workflow, job_id, series)
+        elif known[name] not in ACTIVE:
+            with self._catalog.transaction() as session:
+                this = Job.id == job_id, Job.round == turn, Job.state.in_(UNFINISHED)
+                if known[name] == "SUCCESS":  # of an earlier life: the case was deleted, or restored from a backup
+                    session.execute(update(Job).where(*this).values(round=turn + 1))
+                elif session.scalar(select(Job.id).where(*this)):
+                    cause = "met an error" if known[name] == "ERROR" else f"was cut off over {MOST_RECOVERIES} times"
+                    set_state(session, self._executor, job_id, "failed", f"It {cause}. `retry` runs it again.")

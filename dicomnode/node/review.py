@@ -1,6 +1,5 @@
 """Once a patient has been quiet: which cases they have, and whether each runs or is held."""
 
-import fnmatch
 import hashlib
 import json
 import logging
@@ -13,13 +12,19 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.values import text
 from dicomnode.errors import Refusal, Waiting
-from dicomnode.node.catalog import Amplitude, Case, Catalog, Instance, Job, Patient, Transfer
-from dicomnode.node.config import Config, Route
+from dicomnode.node import audit, fetcher
+from dicomnode.node.catalog import Catalog
+from dicomnode.node.config import Config
+from dicomnode.node.presence import NODE
+from dicomnode.node.routing import route_for
+from dicomnode.node.sections import Route
+from dicomnode.node.tables import Amplitude, Case, Instance, Job, Patient, Transfer
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
+from dicomnode.pipelines.fraction_store import FractionStore
+from dicomnode.pipelines.fractions import unregistered
+from dicomnode.pipelines.result import used
 from dicomnode.pipelines.settings import AMPLITUDES, Settings
 
 log = logging.getLogger(__name__)
@@ -92,8 +97,7 @@ class _Review:
     def _judge(self, candidate: Candidate, collection: Collection) -> Verdict:
         case_id = _short_id(self.patient.id, candidate.pipeline, candidate.anchor)
         about = case_id, candidate.pipeline, candidate.subject
-        routes = [route for route in self.config.routes if route.pipeline == candidate.pipeline]
-        route = next((route for route in routes if _matches(route, candidate.trigger)), None)
+        route = route_for(self.config, candidate, collection, self.instances)
         if route is None:
             return Verdict(*about, "skipped", "No route of the configuration matches it.")
         settings = self._settings(route, self.cases.get(case_id), collection, candidate.anchor)
@@ -118,8 +122,12 @@ class _Review:
             "cbct_sources": list(self.config.cbct_sources),
             "unfinished": list(self.unfinished),
             "settings": settings.model_dump(mode="json"),
-            "destinations": route.destinations,
+            "destinations": None if route.destinations is None else list(route.destinations),
+            "inputs": used(case.inputs),
         }
+        if self.config.database and isinstance(case, AccumulationCase):
+            new = unregistered(case.course, settings, FractionStore(self.catalog.folder / "fractions"))
+            request["spread"] = new if len(new) > 1 else []
         parameters = settings.of(candidate.pipeline)
         if candidate.pipeline == "synthesize":
             source, revision = self._amplitude(route, self.cases.get(case_id))[1], self.amplitude.revision
@@ -174,23 +182,35 @@ class _Review:
                 self._record(session, verdict)
             for gone in self.cases.keys() - {verdict.case_id for verdict in verdicts}:
                 session.delete(session.get_one(Case, gone))
+            is_stuck = self.config.sources and any(verdict.state in ("held", "waiting") for verdict in verdicts)
+            fetcher.ask(session, self.patient.id, fetcher.wanted_for(session, self.patient.id) if is_stuck else set())
 
     def _record(self, session: Session, verdict: Verdict) -> None:
         case = session.get(Case, verdict.case_id) or Case(id=verdict.case_id, patient_id=self.patient.id, overrides={})
         if (case.state, case.job_id) != (verdict.state, verdict.job_id):
-            log.info("Case %s (%s) is %s", case.id, verdict.pipeline or "objects", verdict.state)
+            fields = {"event": "case", "case": case.id, "state": verdict.state}
+            log.info("Case %s (%s) is %s", case.id, verdict.pipeline or "objects", verdict.state, extra=fields)
+            audit.record(
+                session, verdict.state, NODE, case.patient_id, case=case.id, job=verdict.job_id, reason=verdict.reason
+            )
         former_job, former_waiver = case.job_id, case.waiver
         for name in ("pipeline", "subject", "state", "reason", "waiver", "job_id"):
             setattr(case, name, getattr(verdict, name))
         session.add(case)
         if verdict.job_id:
-            job = session.get(Job, verdict.job_id) or Job(id=verdict.job_id, case_id=case.id, round=0)
+            job = session.get(Job, verdict.job_id) or Job(
+                id=verdict.job_id, case_id=case.id, patient_id=case.patient_id, round=0
+            )
             released = former_waiver in verdict.request["settings"]["accepted"]
             if job.state == "held" and former_job == job.id and not released:
                 case.waiver = former_waiver
             elif job.state in (None, "superseded", "held"):
                 # What a job is held for is kept with its case alone, so one that a case returns to must tell it anew.
                 job.queue_again()
+            elif job.state == "published" and (
+                former_job != job.id or job.request["destinations"] != verdict.request["destinations"]
+            ):
+                job.state = "computed"  # each destination gets what it has not had of it
             job.request = verdict.request
             session.add(job)
 
@@ -201,14 +221,6 @@ def _without_our_own(rows: Sequence[Instance]) -> list[Instance]:
     kept = {row for row in rows if not row.header["ours"] or row.uid in planned_on}
     drawn_on = {uid for row in kept for uid in row.header["detail"].get("series", ())}
     return [row for row in rows if row in kept or row.series in drawn_on]
-
-
-def _matches(route: Route, trigger: Header) -> bool:
-    titles = (route.called_ae_title, trigger.called_ae), (route.calling_ae_title, trigger.calling_ae)
-    return all(wanted in (None, title) for wanted, title in titles) and all(
-        fnmatch.fnmatchcase(text(parse(trigger.path, pixels=False), keyword).casefold(), pattern.casefold())
-        for keyword, pattern in route.tags.items()
-    )
 
 
 def _short_id(*parts: object) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from pydicom import Dataset
 
+from dicomnode.dicom.course import Course
 from dicomnode.dicom.ct import read_ct
 from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.header import Header
@@ -24,6 +25,7 @@ from dicomnode.dose.dvh import WHOLE, Asked, Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
 from dicomnode.errors import Refusal
+from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.cases import AccumulationCase
@@ -67,7 +69,7 @@ def accumulate(
         on_scale = settings.waivers.require(f"scale:{course.dose.first.uid}", doubt, remedies)
     if course.dose.per_session:
         plan = Volume(plan.values * schedule.planned, plan.grid)
-    structures = [s for s in read_structures(course.structure_set, course.ct.z) if s.is_anatomy]
+    structures = _anatomy(course)
     if len(structures) * settings.samples > MOST_SAMPLED_DVHS:
         raise Refusal(
             f"{len(structures)} ROIs with {settings.samples} samples are more than the {MOST_SAMPLED_DVHS} sampled "
@@ -122,6 +124,19 @@ def accumulate(
     objects = [*(o for fraction in fractions for o in fraction.objects), *written]
     planned = Volume(accumulation.per_fraction.values * schedule.total, plan.grid)
     return DeliveredDose(summary, course.ct.first, objects, None, reference.image, planned, followed)
+
+
+def register_ahead(case: AccumulationCase, series: str, settings: Settings, store: FractionStore) -> None:
+    """One CBCT, into the store, so that the fractions of a course can be registered side by side."""
+    course = case.course
+    reference = Reference.of(read_ct(course.ct).to(choose_device(settings.device)))
+    for image in course.images:
+        if image.series.uid == series:
+            register_fraction(course, image, reference, _anatomy(course), settings, store)
+
+
+def _anatomy(course: Course) -> list[Structure]:
+    return [s for s in read_structures(course.structure_set, course.ct.z) if s.is_anatomy]
 
 
 def _label(schedule: Schedule) -> str:

@@ -15,7 +15,7 @@ from pydicom import Dataset
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
-from dicomnode.pipelines.staging import save_object, staged
+from dicomnode.pipelines.staging import save_object, staged_once
 from dicomnode.registration.mesh import Mesh
 from dicomnode.registration.posterior import Posterior
 
@@ -46,7 +46,7 @@ class FractionStore:
             "matrix": posterior.to_scan.matrix.tolist(),
             "frames": [posterior.to_scan.from_frame, posterior.to_scan.to_frame],
         }
-        with staged(self.folder / key) as entry:
+        with staged_once(self.folder / key) as entry:
             safetensors.torch.save_file(
                 {k: v.contiguous() for k, v in tensors.items()}, entry / "posterior.safetensors"
             )

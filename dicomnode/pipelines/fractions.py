@@ -36,8 +36,7 @@ def register_fraction(
 ) -> Fraction:
     """Depends on no other CBCT, so neither the order of arrival nor a later one can change it."""
     device, frames = reference.image.device, (course.ct.frame, image.series.frame)
-    inputs = [*course.ct.images, course.structure_set, *image.inputs]
-    key, judge = fingerprint(digests(inputs), settings.of("register"), device.type), partial(_judge, image, settings)
+    key, judge = _key(course, image, settings, device.type), partial(_judge, image, settings)
     try:
         if store and key in store:
             fraction = store.get(key, device)
@@ -60,6 +59,17 @@ def register_fraction(
         return fraction
     store.put(key, fraction)
     return store.get(key, device)
+
+
+def unregistered(course: Course, settings: Settings, store: FractionStore) -> list[str]:
+    """The series of the CBCTs that no kind of device has registered."""
+    keys = {i.series.uid: [_key(course, i, settings, device) for device in ("cpu", "cuda")] for i in course.images}
+    return [series for series in keys if not any(key in store for key in keys[series])]
+
+
+def _key(course: Course, image: DailyImage, settings: Settings, device: str) -> str:
+    inputs = [*course.ct.images, course.structure_set, *image.inputs]
+    return fingerprint(digests(inputs), settings.of("register"), device)
 
 
 def _judge(image: DailyImage, settings: Settings, doubts: list[str]) -> None:

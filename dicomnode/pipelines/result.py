@@ -22,15 +22,19 @@ class Result:
 
 
 def provenance(pipeline: str, parameters: dict[str, Any], device: str, inputs: Sequence[Header]) -> dict[str, Any]:
-    used = {(h.kind, h.series if h.kind == "CT" else h.uid): None for h in inputs}
     return {
         "pipeline": pipeline,
         "notice": NOTICE,
         "version": __version__,
         "device": device,
         "parameters": parameters,
-        "inputs": [{"kind": kind, "uid": uid} for kind, uid in used],
+        "inputs": used(inputs),
     }
+
+
+def used(inputs: Sequence[Header]) -> list[dict[str, str]]:
+    found = {(h.kind, h.series if h.kind == "CT" else h.uid): None for h in inputs}
+    return [{"kind": kind, "uid": uid} for kind, uid in found]
 
 
 def digests(headers: Iterable[Header]) -> list[str]:

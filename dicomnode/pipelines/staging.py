@@ -1,5 +1,6 @@
 """Folders that appear whole or not at all, and survive a power cut once they have."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -28,21 +29,47 @@ def sync(path: Path) -> None:
 def staged(folder: Path) -> Iterator[Path]:
     """A hidden folder to fill, which becomes `folder` if the block ends without an error."""
     folder = folder.resolve()
+    try:
+        is_taken = folder.exists() and any(folder.iterdir())
+    except OSError as error:
+        raise Refusal(f"{folder} cannot be written: {error.strerror}. Name another folder.") from error
+    if is_taken:
+        raise Refusal(f"{folder} is not empty, and results are never overwritten. Name a new folder.")
+    with _staging(folder) as staging:
+        yield staging
+        _settle(staging, folder)
+
+
+@contextmanager
+def staged_once(folder: Path) -> Iterator[Path]:
+    """For a folder whose name says what it holds. If another process has made it meanwhile, that one stands."""
+    with _staging(folder) as staging:
+        yield staging
+        try:
+            _settle(staging, folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
     staging = folder.with_name(f".{folder.name[:100]}.{secrets.token_hex(4)}{PARTIAL}")
     try:
-        if folder.exists() and any(folder.iterdir()):
-            raise Refusal(f"{folder} is not empty, and results are never overwritten. Name a new folder.")
         staging.mkdir(parents=True)
     except OSError as error:
         raise Refusal(f"{folder} cannot be written: {error.strerror}. Name another folder.") from error
     try:
         yield staging
-        for path in (*staging.rglob("*"), staging):
-            sync(path)
-        staging.rename(folder)
-        sync(folder.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _settle(staging: Path, folder: Path) -> None:
+    for path in (*staging.rglob("*"), staging):
+        sync(path)
+    staging.rename(folder)
+    sync(folder.parent)
 
 
 def save_object(source: Dataset | Path, folder: Path) -> None:

@@ -1,0 +1,129 @@
+"""A backup is a data folder with an SQLite catalog, whatever the node's database, and a list of checksums."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from sqlalchemy import func, select
+
+from dicomnode import __version__
+from dicomnode.errors import Refusal
+from dicomnode.node import audit, retention
+from dicomnode.node.catalog import SQLITE, Catalog, lock
+from dicomnode.node.tables import Base, Discard, Folder, Instance, Job, Process
+from dicomnode.pipelines.staging import staged, sync, write_whole
+
+MANIFEST, RESTORING = "backup.json", "restoring"
+TABLES = [t for t in Base.metadata.sorted_tables if t not in (Process.__table__, Folder.__table__, Discard.__table__)]
+
+
+def back_up(catalog: Catalog, out: Path) -> tuple[int, list[str]]:
+    """Of a node that may be running. Returns the number of files, and the objects that are gone or damaged here.
+
+    The catalog is copied first, as of one moment. The files that it names are whole by then, and never change.
+    """
+    if out.resolve().is_relative_to(catalog.folder):
+        raise Refusal(f"{out} is inside the data folder. Name a folder on another disk.")
+    try:
+        with retention.pause(catalog.folder, -1), staged(out) as folder:
+            copy = Catalog(folder, create=True)
+            _copy_tables(catalog, copy)
+            with copy.transaction() as session:
+                objects = list(session.scalars(select(Instance.header["path"].as_string())))
+                entries = [catalog.result_of(job) for job in session.scalars(select(Job.id))]
+            copy.engine.dispose()
+            entries += catalog.folder.glob("fractions/[!.]*")
+            others = [str(p.relative_to(catalog.folder)) for entry in entries for p in entry.rglob("*") if p.is_file()]
+            here = [name for name in objects if (catalog.folder / name).exists()]
+            files = dict(_copy_files(catalog.folder, folder, [*here, *others])) | {SQLITE: _checksum(folder / SQLITE)}
+            (folder / MANIFEST).write_text(json.dumps({"version": __version__, "sha256": files}, indent=0))
+    except OSError as error:
+        raise Refusal(f"The backup could not be made: {error.strerror} ({error.filename or out}).") from error
+    with catalog.transaction() as session:
+        audit.record(session, "backup", audit.operator(), to=str(out.resolve()), files=len(files))
+    return len(files), [name for name in objects if files.get(name) != Path(name).stem]
+
+
+def restore_from(backup: Path, folder: Path, database: str | None) -> int:
+    """Into an empty folder and, with PostgreSQL, an empty database. Returns the number of files."""
+    try:
+        files: dict[str, str] = json.loads((backup / MANIFEST).read_bytes())["sha256"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Refusal(f"{backup} has no readable {MANIFEST}. Give a folder that `dicomnode backup` wrote.") from error
+    if SQLITE not in files or any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
+        raise Refusal(f"{backup / MANIFEST} has been changed. Use another backup.")
+    with lock(folder):
+        if {entry.name for entry in folder.iterdir()} - {"node.lock", "lost+found"}:
+            raise Refusal(f"{folder} is not empty, and a restore overwrites nothing. Give an empty data folder.")
+        write_whole(folder / RESTORING, b"")
+        sync(folder)
+        try:
+            _fill(backup, folder, database, files)
+        except Refusal:
+            for entry in (e for e in folder.iterdir() if e.name not in ("node.lock", "lost+found", RESTORING)):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            (folder / RESTORING).unlink()
+            raise
+        (folder / RESTORING).unlink()
+        sync(folder)
+    return len(files)
+
+
+def check_not_restoring(folder: Path) -> None:
+    if (folder / RESTORING).exists():
+        raise Refusal(f"A restore into {folder} was cut off. Empty the folder and the database, and restore again.")
+
+
+def _fill(backup: Path, folder: Path, database: str | None, files: dict[str, str]) -> None:
+    try:
+        for name, checksum in _copy_files(backup, folder, files):
+            if checksum != files[name]:
+                raise Refusal(f"{backup / name} has changed since the backup was made. Use another backup.")
+        for path in folder.rglob("*"):
+            sync(path)
+    except OSError as error:
+        raise Refusal(f"The backup could not be restored: {error.strerror} ({error.filename or folder}).") from error
+    catalog = Catalog(folder, create=True)  # in this version's format
+    with catalog.transaction() as session:
+        audit.record(session, "restore", audit.operator(), source=str(backup.resolve()))
+    catalog.engine.dispose()
+    if database:
+        with tempfile.TemporaryDirectory(dir=folder) as aside:
+            (folder / SQLITE).rename(Path(aside, SQLITE))
+            source, target = Catalog(Path(aside)), Catalog(folder, True, database)
+            _copy_tables(source, target)
+            for each in (source, target):
+                each.engine.dispose()
+
+
+def _copy_tables(source: Catalog, target: Catalog) -> None:
+    with source.engine.connect() as reading, target.engine.begin() as writing:
+        in_sqlite = source.engine.name == "sqlite"
+        reading.exec_driver_sql("BEGIN" if in_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        for table in TABLES:
+            for rows in reading.execute(select(table).execution_options(yield_per=1000)).mappings().partitions():
+                writing.execute(table.insert(), [dict(row) for row in rows])
+            if target.engine.name == "postgresql" and (number := table.autoincrement_column) is not None:
+                sequence = func.pg_get_serial_sequence(table.name, number.name)
+                writing.execute(select(func.setval(sequence, func.max(number))))
+
+
+def _copy_files(source: Path, target: Path, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """With each copy's checksum. The results of a course share their fractions' files, and so do the copies."""
+    copied: dict[int, tuple[Path, str]] = {}
+    for name in dict.fromkeys(names):
+        found, copy = (source / name).stat(), target / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if found.st_nlink > 1 and found.st_ino in copied:
+            copy.hardlink_to(copied[found.st_ino][0])
+        else:
+            copied[found.st_ino] = copy, _checksum(shutil.copyfile(source / name, copy))
+        yield name, copied[found.st_ino][1]
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
