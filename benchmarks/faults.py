@@ -23,9 +23,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         batches = write_batches(Path(name, "input"), courses=5, days=5, thoraxes=4)
         undisturbed = fault_run(Path(name, "undisturbed"), batches, 0)
-        print(
-            "| Catalog | Killed | While | Takeovers | Acknowledged objects, all intact | Final objects, all as undisturbed |"
-        )
+        print("| Catalog | Killed | While | Takeovers | Acknowledged, all intact | Final, all as undisturbed |")
         print("| --- " * 6 + "|")
         for database in options.database or ["SQLite", "PostgreSQL"]:
             with postgresql() if database == "PostgreSQL" else nullcontext() as server:

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import sys
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ import hypothesis
 import pytest
 
 from dicomnode.cli.main import main
-from dicomnode.node import loops
+from dicomnode.node import logs, loops
 from dicomnode.node.config import Config
 from dicomnode.node.daemon import running
 from tests import builders, stand_in
@@ -46,12 +47,16 @@ class Outcome:
 def cli(monkeypatch, capsys):
     """Runs a command through the real entry point, in this process."""
 
+    monkeypatch.setattr(logs, "start_logging", lambda log_format: None)  # pytest keeps the log
+
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["dicomnode", *map(str, arguments)])
-        handler = signal.getsignal(signal.SIGTERM)
+        handlers, mask = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)}, os.umask(0o022)
         with pytest.raises(SystemExit) as ended:
             main()
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        os.umask(mask)
         return Outcome(ended.value.code or 0, *capsys.readouterr())
 
     return run

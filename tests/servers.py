@@ -66,7 +66,8 @@ def orthanc(folder, dicom_port, node_port, **more):
     """With the settings that we ship. Yields a function that calls its REST API."""
     settings = json.loads(re.sub(r"(?m)^//.*", "", (ROOT / "storescp_config/orthanc.json").read_text()))
     settings |= {"DicomPort": dicom_port, "HttpPort": free_port()} | more
-    settings["DicomModalities"]["dicomnode"][2] = node_port
+    modality = settings["DicomModalities"]["dicomnode"]
+    modality["Port" if isinstance(modality, dict) else 2] = node_port
     folder.with_suffix(".json").write_text(json.dumps(settings))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -40,6 +40,7 @@ class Jobs:
         self._workflow = workflow
 
     def start(self) -> None:
+        logging.getLogger("dbos").handlers = [logging.NullHandler()]  # or it adds its own, and bypasses our log
         beside = str(URL.create("sqlite", database=str(self._catalog.folder / "jobs.sqlite")))
         DBOS(
             config={

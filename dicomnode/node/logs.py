@@ -39,5 +39,3 @@ def start_logging(log_format: str) -> None:
     logging.captureWarnings(True)
     logging.getLogger("dicomnode").setLevel(logging.INFO)
     logging.getLogger("pynetdicom").setLevel(logging.CRITICAL)  # we say ourselves what went wrong with an association
-    queue = logging.getLogger("dbos")
-    queue.handlers, queue.propagate = [logging.NullHandler()], True
