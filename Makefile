@@ -26,6 +26,8 @@ benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.synthesis
 	$(BIN)/python -m benchmarks.calibration
 	$(BIN)/python -m benchmarks.samplers
+	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.faults
 
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

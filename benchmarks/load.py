@@ -101,9 +101,7 @@ def senders(scratch: Path) -> None:
     with orthanc(scratch / "orthanc", port := free_port(), node.port, DicomThreadsCount=SENDERS + 2):
         theirs, their_echoes = flood(series, port, "ORTHANC", lambda: None)
     quarters = ", ".join(f"{part.max():.0f}" for part in np.array_split(megabytes, 4))
-    print(
-        f"{SENDERS} senders, {SENDERS * EACH:,} slices, all intact. A job computed {np.mean(computing):.0%} of the time."
-    )
+    print(f"{SENDERS * EACH:,} slices, all intact. A job computed {np.mean(computing):.0%} of the time.")
     print(f"Time: {ours:.0f} s, which is {ours / theirs:.1f} times that of an idle Orthanc ({theirs:.0f} s).")
     for name, times in (("the node", echoes), ("Orthanc", their_echoes)):
         print(f"{len(times)} C-ECHOs to {name}: median {statistics.median(times):.2f} s, longest {max(times):.2f} s.")
@@ -136,7 +134,7 @@ def fill(catalog: Catalog, count: int, like: Path) -> None:
 
 def timings(folder: Path, count: int, server: Server | None) -> list[float]:
     """Medians, in ms: of storing an object, of the command `status`, and of its queries alone."""
-    (image,) = builders.ct(folder / "model", builders.limb, [0], size=(512, 512))
+    (image,) = builders.ct(folder / "model", builders.slope, [0], size=(512, 512))
     node = Node(folder)
     node.data.mkdir()
     node.database = server and server.new_database()

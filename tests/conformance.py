@@ -9,6 +9,7 @@ from pydicom.charset import python_encoding
 from dicomnode.dicom import limits
 from dicomnode.dicom.details import KINDS, PRIVATE_CLASSES
 from dicomnode.dicom.pixels import DECODERS, LOSSY
+from dicomnode.node.config import Config
 from dicomnode.node.network import application_entity
 from dicomnode.node.outbox import ORDER
 from dicomnode.node.receiver import STORED_CLASSES, SYNTAXES
@@ -68,12 +69,12 @@ def undecoded():
 
 
 def associations():
-    entity = application_entity("DICOMNODE")
+    entity = application_entity("DICOMNODE", Config().idle_seconds)
     rows = {
         "Implementation Class UID": f"{entity.implementation_class_uid} (pynetdicom's)",
         "Implementation Version Name": entity.implementation_version_name,
         "Longest PDU received as SCP": f"{entity.maximum_pdu_size:,} bytes",
-        "Associations accepted at once": str(entity.maximum_associations),
+        "Associations accepted at once": str(Config().max_associations),
         "Wait for a connection": f"{entity.connection_timeout} s",
         "Wait for an association's request, acceptance or release": f"{entity.acse_timeout} s",
         "Wait for a response": f"{entity.dimse_timeout} s",

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
-import pytest
 
+from tests.real_data import missing
 from tests.servers import LOOPBACK, free_port, wait_for
 
 
@@ -19,8 +19,7 @@ class Server:
     def __init__(self, folder):
         found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         if not found:
-            assert "CI" not in os.environ
-            pytest.skip("needs Debian's postgresql")
+            missing("Debian's postgresql")
         self.programs, self.folder, self.port, self.numbers = found[-1].parent, folder, free_port(), itertools.count()
         self.owner = {"user": "postgres", "group": "postgres"} if os.getuid() == 0 else {}  # it refuses to be root
         if self.owner:

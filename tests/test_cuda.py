@@ -1,10 +1,14 @@
 """The GPU must give what the CPU gives."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from dicomnode.node.presence import own_gpu
 from tests import scoring
 from tests.builders import FRAME, edit
 from tests.test_learning import SMALL, write_4dct
@@ -63,3 +67,10 @@ def test_training_and_evaluation(on_both, tmp_path, command):
         s["history"][0]["training_mm"] if "history" in s else s["end_inhale"]["network"]["mae_hu"] for s in summaries
     )
     assert cuda == pytest.approx(cpu, rel=0.05)
+
+
+def test_the_gpu_that_a_worker_takes_is_the_one_that_its_computation_sees(tmp_path):
+    command = [sys.executable, "-c", "from dicomnode.pipelines.devices import gpu_uuids; print(*gpu_uuids())"]
+    with own_gpu(tmp_path) as gpu:
+        seen = subprocess.check_output(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu}, text=True)
+        assert [path.name for path in tmp_path.iterdir()] == [f"gpu-{seen.strip()}.lock"]
