@@ -142,7 +142,7 @@ class Run:
     def is_at_rest(self):
         cases = None if self.unsent else self.cases()
         time.sleep(0.2)
-        return cases and all(case["state"] not in (*BUSY, "kept") for case in cases)
+        return cases and all(case["state"] not in BUSY for case in cases)
 
     @contextmanager
     def going(self):

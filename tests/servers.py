@@ -127,8 +127,7 @@ class Node:
         def reached():
             cases = self.status()["cases"]
             found = [case for case in cases if case["pipeline"] == pipeline and case["state"] in states]
-            about_to_go = "sent" in states or "sending" in states
-            assert found or any(c["state"] in BUSY or (about_to_go and c["state"] == "kept") for c in cases), cases
+            assert found or any(case["state"] in BUSY for case in cases), cases
             return found
 
         (case,) = wait_for(reached, f"{pipeline} to be {states}")

@@ -4,16 +4,18 @@ import base64
 import json
 import queue
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pydicom
 import pytest
-from pynetdicom import AE, evt
+from pynetdicom import AE, build_context, evt
 
 from dicomnode.node.commitment import PUSH_MODEL, WELL_KNOWN_INSTANCE
 from dicomnode.node.config import Config
 from dicomnode.node.network import Unavailable
+from dicomnode.node.query import FIND, MOVE
 from dicomnode.node.sections import Destination
 from dicomnode.node.sender import send
 from tests import builders
@@ -101,6 +103,32 @@ def test_fetch_takes_one_patient_exactly_and_only_what_is_new(node, serve, archi
     assert node.status()["instances"] == len(files)
 
 
+def test_a_fetch_that_breaks_off_holds_its_series_until_it_is_fetched_or_sent_whole(node, serve, course, cli):
+    def find(event):
+        keys = {"PatientID": builders.PATIENT_ID, "StudyInstanceUID": builders.STUDY, "Modality": "CT"}
+        keys["SeriesInstanceUID"] = course.ct[0].SeriesInstanceUID
+        for image in course.ct[: 15 if event.identifier.QueryRetrieveLevel == "IMAGE" else 1]:  # it caps its answers
+            yield 0xFF00, builders.item(**keys, SOPInstanceUID=image.SOPInstanceUID)
+
+    def move(event):
+        yield LOOPBACK, node.port, {"contexts": [build_context(course.ct[0].SOPClassUID)]}
+        yield len(course.ct)
+        yield from ((0xFF00, image) for image in course.ct[:15])
+        yield 0xA702, None
+
+    entity = AE("PACS")
+    for service in (FIND, MOVE):
+        entity.add_supported_context(service)
+    server = entity.start_server((LOOPBACK, 0), False, None, [(evt.EVT_C_FIND, find), (evt.EVT_C_MOVE, move)])
+    with server, serve(routes=[{"pipeline": "synthesize", "tags": {"Modality": "CT"}}]):
+        source = f"PACS@{LOOPBACK}:{server.server_address[1]}"
+        assert "did not arrive" in cli("fetch", builders.PATIENT_ID, "--from", source, "--data-dir", node.data).refusal
+        assert "without an orderly end" in node.case("synthesize", "held")["reason"]
+        node.send(course.folder / "ct")
+        assert "lung" in node.case("synthesize", "skipped")["reason"]
+        entity.shutdown()
+
+
 def test_a_pacs_that_routes_everything_back_causes_no_loop(node, serve, runs, archive, course, tmp_path):
     course.add_cbct()
     (tmp_path / "route.lua").write_text("function OnStoredInstance(id) SendToModality(id, 'dicomnode') end")
@@ -134,8 +162,10 @@ def test_orthanc_is_told_on_a_new_association_what_is_committed(node, serve, arc
 def test_a_peer_without_a_port_is_told_on_the_association_that_asked(node, serve, course):
     reports, entity = queue.Queue(), AE()
     entity.add_requested_context(PUSH_MODEL)
+    entity.add_requested_context(course.ct[0].SOPClassUID)
 
     def reported(event):
+        time.sleep(0.1)
         reports.put((event.event_type, event.event_information))
         return 0, None
 
@@ -146,6 +176,7 @@ def test_a_peer_without_a_port_is_told_on_the_association_that_asked(node, serve
         asked = builders.item(TransactionUID="1.2.3.5", ReferencedSOPSequence=[builders.reference(course.plan)])
         assert association.send_n_action(asked, 2, PUSH_MODEL, WELL_KNOWN_INSTANCE)[0].Status == 0x0123
         assert association.send_n_action(asked, 1, PUSH_MODEL, WELL_KNOWN_INSTANCE)[0].Status == 0
+        assert [association.send_c_store(image).Status for image in course.ct] == [0] * 21  # while it has the report
         assert reports.get(timeout=30) == (1, asked)
         assert wait_for(lambda: node.events("commitment"), "the audit", 30)[0]["committed"] == 1
         association.release()
@@ -165,7 +196,7 @@ def test_a_dicomweb_destination_gets_its_kinds_once_the_login_is_right(node, ser
         token.write_text(f"\ufeffBasic {base64.b64encode(b'node:word').decode()}\r\n")
         node.case("accumulate", "sent")
         assert cli(*echo).status == 0
-    stored = tmp_path.glob("OrthancStorage/*/*/*")
+    stored = [path for path in tmp_path.glob("OrthancStorage/*/*/*") if path.read_bytes()[128:132] == b"DICM"]
     assert sorted(names(map(pydicom.dcmread, stored))) == ["RTDOSE ACCUM", "SEG PROBABILITY"]
 
 

@@ -64,7 +64,9 @@ def test_retention_deletes_a_finished_course_whole_and_never_an_open_one_or_an_u
             node.send(folders["sending"])
             wait_for(lambda: at_rest(node, BUSY[:-1]) == expected, "the last to be sending", 60)
         entry = node.data / "fractions/key/REG_1"
-        shutil.copytree(folders["finished"] / "day_0", entry)
+        entry.mkdir(parents=True)
+        for stray in (entry / "1.dcm", next(node.data.glob("objects/*")) / "never catalogued.dcm"):
+            shutil.copy(folders["finished"] / "day_0/reg.dcm", stray)
 
         assert keep_house(node, 1000) == keep_house(node, 29, days=30) == set(folders)
         with retention.pause(node.data, 0):  # as during a backup
@@ -81,6 +83,21 @@ def test_retention_deletes_a_finished_course_whole_and_never_an_open_one_or_an_u
         with serve(routes=routes[1:]):  # a patient who comes back is computed again, under the same job ID
             node.send(folders["finished"])
             assert at_rest(node)["finished"] == "kept"
+
+
+def test_retention_spares_a_course_that_no_route_takes_and_a_plan_whose_dose_is_to_come(node, serve, tmp_path):
+    unrouted, undosed = course_of(tmp_path, "unrouted", 30), course_of(tmp_path, "undosed", 30, 0)
+    (undosed / "rtdose.dcm").unlink()
+    with serve(routes=[]):
+        node.send(unrouted, undosed)
+        wait_for(lambda: {case["state"] for case in node.status()["cases"]} == {"skipped"}, "the reviews", 60)
+    assert keep_house(node, 100, days=1) == {"unrouted", "undosed"}
+    assert keep_house(node, 100, days=1, abandoned_days=90) == set()
+
+
+def test_a_folder_that_has_lost_its_catalog_is_not_taken_for_a_new_one(cli, tmp_path):
+    (tmp_path / "objects").mkdir()
+    assert "its catalog is gone" in cli("serve", "--data-dir", tmp_path, "--port", 0).refusal
 
 
 def test_an_object_that_comes_back_while_its_patient_is_being_deleted_stays(node, serve, course, monkeypatch):

@@ -141,7 +141,7 @@ def test_a_destination_that_aborts_half_way_gets_the_rest_and_a_warning_is_shown
         if len(offered) == 2:
             event.assoc.abort()
             return 0xC000
-        return 0xB000 if event.dataset.Modality == "SEG" else 0
+        return {"SEG": 0xB000, "RTDOSE": 0x0111}.get(event.dataset.Modality, 0)
 
     course.add_cbct()
     offered = []
@@ -149,7 +149,8 @@ def test_a_destination_that_aborts_half_way_gets_the_rest_and_a_warning_is_shown
         node.send(course.folder)
         reason = node.case("accumulate", "sent")["reason"]
     assert offered == ["RTPLAN", "RTDOSE", "RTDOSE", "SEG"]
-    assert reason == "1 stored with a warning for PACS: it warned of status 0xB000 for Segmentation Storage."
+    assert "1 stored with a warning for PACS: it warned of status 0xB000 for Segmentation Storage." in reason
+    assert "it had the object already" in reason
 
 
 def test_the_pause_between_tries_stays_at_a_minute_however_long_a_destination_is_down():
@@ -210,6 +211,11 @@ def test_a_job_in_flight_in_format_3_is_finished_after_the_upgrade(node, serve, 
             ALTER TABLE jobs DROP patient_id; ALTER TABLE instances DROP exports;
             UPDATE jobs SET request = json_remove(request, '$.inputs');
             UPDATE alembic_version SET version_num = '0003'""")
+    with closing(sqlite3.connect(node.data / "jobs.sqlite")) as queue:  # as version 0.4.0 wrote it
+        queue.executescript("""
+            UPDATE workflow_status SET name = 'job', executor_id = 'node', application_version = '1',
+                queue_name = 'compute', application_name = 'dicomnode';
+            UPDATE workflow_input SET inputs = json_remove(inputs, '$.positionalArgs[1]')""")
     with serve():
         node.case("accumulate", "kept")
     assert [event["patient_id"] for event in node.events("computed")] == [builders.PATIENT_ID]

@@ -66,10 +66,12 @@ def test_two_workers_share_a_courses_fractions_and_one_takes_over_from_the_dead(
     assert (summary["fractions"]["imaged"], len(list(node.data.glob("fractions/[!.]*")))) == (2, 2)
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value")
 def test_the_node_refuses_objects_while_its_database_is_down_and_then_goes_on(
     node, serve, course, database, database_server
 ):
     course.add_cbct(SeriesDescription="With\0a NUL")
+    edit(course.folder / "day_0/cbct", SeriesInstanceUID="1.2\0.3")
     edit(course.folder, PatientID="a\0b")
     port = free_port()
     with serve(monitoring={"port": port}):
@@ -120,6 +122,13 @@ def test_a_worker_of_another_version_and_a_node_that_was_replaced_are_dismissed(
         old.beat()
     monkeypatch.setattr(presence, "__version__", "0.0.1")
     with pytest.raises(Dismissed, match=r"this worker 0\.0\.1"):
+        worker.beat()
+
+
+def test_a_worker_that_loses_the_shared_folder_is_dismissed(tmp_path):
+    worker = presence.Presence(Catalog(tmp_path, create=True), "worker", "cpu", 30)
+    (tmp_path / "catalog.sqlite").unlink()
+    with pytest.raises(Dismissed, match="Check that it is mounted"):
         worker.beat()
 
 

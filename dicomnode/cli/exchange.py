@@ -95,7 +95,8 @@ def send(
 def _send_case(config: Config, caller: Config, case_id: str, target: Destination | None) -> None:
     from dicomnode.node import audit
     from dicomnode.node.catalog import Catalog
-    from dicomnode.node.outbox import files_for, record_answer
+    from dicomnode.node.courier import record_answer
+    from dicomnode.node.outbox import files_for
 
     catalog = Catalog(config.folder, database=config.database)
     result = operations.result_of(catalog, case_id)

@@ -7,7 +7,7 @@ from pynetdicom.status import code_to_category
 
 from dicomnode.node.network import Stalled
 
-CLASS_NOT_SUPPORTED = 0x0122
+DUPLICATE, CLASS_NOT_SUPPORTED = 0x0111, 0x0122
 NOT_ACCEPTED = "it does not accept {.name}"
 
 
@@ -32,6 +32,8 @@ def answer_to(sop_class: UID, status: int) -> Answer:
         raise Stalled(f"it cannot store an object now (status 0x{status:04X})")
     if status == CLASS_NOT_SUPPORTED:
         return Answer(NOT_ACCEPTED.format(sop_class))
+    if status == DUPLICATE:  # as after a crash between its answer and our note of it
+        return Answer(warning="it had the object already")
     if code_to_category(status) == "Warning":
         return Answer(warning=f"it warned of status 0x{status:04X} for {sop_class.name}")
     return Answer(f"it answered status 0x{status:04X} to {sop_class.name}" if status else "")

@@ -12,11 +12,11 @@ from sqlalchemy import func, select
 from dicomnode import __version__
 from dicomnode.errors import Refusal
 from dicomnode.node import audit, retention
-from dicomnode.node.catalog import SQLITE, Catalog, lock
+from dicomnode.node.catalog import RESTORING, SQLITE, Catalog, lock
 from dicomnode.node.tables import Base, Discard, Folder, Instance, Job, Process
 from dicomnode.pipelines.staging import staged, sync, write_whole
 
-MANIFEST, RESTORING = "backup.json", "restoring"
+MANIFEST = "backup.json"
 TABLES = [t for t in Base.metadata.sorted_tables if t not in (Process.__table__, Folder.__table__, Discard.__table__)]
 
 

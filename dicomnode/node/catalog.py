@@ -25,7 +25,7 @@ from dicomnode.errors import Refusal
 from dicomnode.node.tables import Event, Folder
 from dicomnode.pipelines.staging import sync, write_whole
 
-SQLITE, MARK = "catalog.sqlite", "postgresql.mark"
+SQLITE, MARK, RESTORING = "catalog.sqlite", "postgresql.mark", "restoring"
 # A server that has vanished must become an error within a minute, and not a wait without end.
 POSTGRESQL = {"connect_timeout": 10, "tcp_user_timeout": 60_000, "keepalives_idle": 30, "client_encoding": "utf8"}
 
@@ -57,6 +57,10 @@ class Catalog:
 
     def log_of(self, job_id: str) -> Path:
         return self.folder / "logs" / f"{job_id}.log"
+
+    @property
+    def is_mounted(self) -> bool:
+        return os.access(self.folder / (MARK if self.database else SQLITE), os.R_OK)
 
     @property
     def free_gb(self) -> float:
@@ -91,6 +95,8 @@ def check_folder(folder: Path, database: str | None) -> bool:
         raise Refusal(f"{folder} has its catalog in SQLite. To move it, `backup` it and `restore` to a new folder.")
     if in_postgresql and not database:
         raise Refusal(f"{folder} has its catalog in PostgreSQL. Give the --config that names the `database`.")
+    if not (in_sqlite or in_postgresql) and (folder / "objects").exists() and not (folder / RESTORING).exists():
+        raise Refusal(f"{folder} has objects, but its catalog is gone. Restore a backup, or `send` them to a new node.")
     return in_sqlite or in_postgresql
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from sqlalchemy import delete, select, update
 
@@ -19,15 +20,16 @@ from dicomnode.node.backup import check_not_restoring
 from dicomnode.node.catalog import Catalog, lock
 from dicomnode.node.checks import check_files
 from dicomnode.node.config import Config
+from dicomnode.node.courier import Courier
 from dicomnode.node.fetcher import fetch_due
 from dicomnode.node.jobs import Jobs
 from dicomnode.node.loops import Dismissed, Loops
-from dicomnode.node.outbox import Courier, publish, readdress
+from dicomnode.node.outbox import publish, readdress
 from dicomnode.node.presence import NODE, Presence, own_gpu
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
 from dicomnode.node.runner import Runner
-from dicomnode.node.tables import UNFINISHED, Case, Fetch, Job, Patient, ask_for_review
+from dicomnode.node.tables import UNFINISHED, Case, Delivery, Fetch, Job, Patient, ask_for_review
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ def running(config: Config, stopping: threading.Event | None = None) -> Iterator
         loops.start("reviewing", partial(review_due, config, catalog))
         loops.start("queueing", lambda: jobs.reconcile(presence.living()))
         loops.start("publishing", partial(publish, config, catalog))
-        loops.start("committing", receiver.commitments.report)
+        loops.start("committing", receiver.commitments.call_back)
         loops.start("housekeeping", partial(retention.keep_house, config, catalog), 3600)
         if config.sources:
             loops.start("fetching", partial(fetch_due, config, catalog))
@@ -118,11 +120,21 @@ def _pick_up(config: Config, catalog: Catalog) -> None:
         unsettled = select(Case.patient_id).where(Case.state.in_(("held", "waiting", "failed"))).distinct()
         for patient_id in session.scalars(unsettled).all():
             ask_for_review(session, patient_id, now)
+        waiting = select(Delivery.job_id).filter_by(state="pending")
         unsent = select(Case.patient_id, Job.request).join(Job, Job.id == Case.job_id)
-        unsent = unsent.where(Case.pipeline == "accumulate", Job.state.in_((*UNFINISHED, "computed")))
+        unsent = unsent.where(Job.state.in_((*UNFINISHED, "computed")) | Job.id.in_(waiting))
         for patient_id, request in session.execute(unsent).all():
-            if config.extras_for(request["destinations"]).difference(request["settings"].get("extras", ())):
+            if _may_be_misaddressed(config, request):
                 ask_for_review(session, patient_id, now)
         for patient_id in cut_off:
             session.execute(update(Patient).filter_by(id=patient_id).values(review_at=now + config.quiet_seconds))
         session.execute(update(Fetch).values(tries=0, due_at=now) if config.sources else delete(Fetch))
+
+
+def _may_be_misaddressed(config: Config, request: dict[str, Any]) -> bool:
+    """Whether its route may have other destinations by now, or they may want more doses."""
+    titles, pipeline = request["destinations"], request["pipeline"]
+    if pipeline == "accumulate" and config.extras_for(titles).difference(request["settings"].get("extras", ())):
+        return True
+    now = {route.destinations for route in config.routes if route.pipeline == pipeline}
+    return bool(now - {None if titles is None else tuple(titles)})

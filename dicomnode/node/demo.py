@@ -22,7 +22,7 @@ from dicomnode.pipelines.settings import Progress, Settings
 from dicomnode.pipelines.staging import save_object
 
 LOOPBACK = "127.0.0.1"
-BUSY = ("receiving", "queued", "running", "kept", "sending")
+BUSY = ("receiving", "queued", "running", "sending")
 
 
 def run_demo(folder: Path, settings: Settings, progress: Progress) -> None:

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.references import lacking
 from dicomnode.node import audit
+from dicomnode.node.arrivals import Visit
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.logs import cause_of
@@ -18,7 +19,9 @@ from dicomnode.node.query import Archive, Listed, archive
 from dicomnode.node.sections import Remote
 from dicomnode.node.tables import Delivery, Fetch, Instance, Patient, Transfer, ask_for_review
 
-FETCHING = "fetch"  # in a transfer's place for an association: no sender's release ends it
+# In a transfer's place for an association. It sorts after their ids, so no sender's release ends it. Once a move has
+# failed it follows an id of that moment, and a resend does.
+FETCHING = "fetch"
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, MOST_TRIES = 5, 3600, 180  # a week
 
 log = logging.getLogger(__name__)
@@ -27,8 +30,9 @@ log = logging.getLogger(__name__)
 def wanted_for(session: Session, patient_id: str) -> set[str]:
     rows = session.execute(select(Instance.header, Instance.excluded).filter_by(patient_id=patient_id))
     headers = [(Header(**header), excluded) for header, excluded in rows]
-    begun = session.scalars(select(Transfer.series).filter_by(patient_id=patient_id, association=FETCHING))
-    return lacking((h for h, excluded in headers if not excluded), [h for h, _ in headers]).union(begun)
+    return lacking((h for h, excluded in headers if not excluded), [h for h, _ in headers]) | _begun(
+        session, patient_id
+    )
 
 
 def ask(session: Session, patient_id: str, wanted: set[str]) -> None:
@@ -74,7 +78,7 @@ def fetch_patient(config: Config, catalog: Catalog, source: Remote, patient_id: 
             listed = [s for s in listed if not s.ours and not _among(session, Delivery, s.instances)]
             everything = {uid for series in listed for uid in series.instances}
             new = everything - _among(session, Instance, everything)
-            new |= set(session.scalars(select(Transfer.series).filter_by(patient_id=patient_id, association=FETCHING)))
+            new |= _begun(session, patient_id)
         lost = _move(catalog, pacs, source, patient_id, listed, new, audit.operator())
     return len(everything), len(new & everything), lost
 
@@ -84,7 +88,9 @@ def _fetch_lacking(config: Config, catalog: Catalog, source: Remote, patient_id:
     with catalog.transaction() as session:
         if not (wanted := wanted_for(session, patient_id)):
             return ""
-        studies = set(session.scalars(select(Instance.header["study"].as_string()).filter_by(patient_id=patient_id)))
+        studies = {
+            header["study"] for header in session.scalars(select(Instance.header).filter_by(patient_id=patient_id))
+        }
     asked: set[str] = set()
     with archive(config, source) as pacs:
         # An empty ID would match every patient.
@@ -115,21 +121,36 @@ def _move(
         uids = series.instances if whole else series.instances & wanted
         if series.uid not in wanted and wanted.isdisjoint(uids):
             continue
-        transfer = {"series": series.uid, "patient_id": patient_id, "association": FETCHING}
         with catalog.transaction() as session:
             if session.get(Patient, patient_id) is None:
                 session.add(Patient(id=patient_id, last_arrival=time.time(), changes=0, reviewed=0))
             if whole:
-                session.merge(Transfer(**transfer))
+                session.merge(Transfer(series=series.uid, patient_id=patient_id, association=FETCHING))
             audit.record(session, "fetch", by, patient_id, source=source.ae_title, series=series.uid, objects=len(uids))
-        for instance in (None,) if whole else sorted(uids):
-            pacs.move(series, instance)
-        with catalog.transaction() as session:
-            lost += (missing := len(uids - _among(session, Instance, uids)))
-            if whole and not missing:
-                ask_for_review(session, patient_id, time.time())
-                session.execute(delete(Transfer).filter_by(**transfer))
+        failed = 1
+        try:
+            failed = pacs.move(series) if whole else sum(pacs.move(series, instance) for instance in sorted(uids))
+        finally:
+            with catalog.transaction() as session:
+                arrived = _among(session, Instance, uids)
+                lost += (missing := max(len(uids - arrived), failed))
+                if whole:
+                    _end_transfer(session, patient_id, series.uid, is_partial=bool(arrived and missing))
     return lost
+
+
+def _end_transfer(session: Session, patient_id: str, series: str, is_partial: bool) -> None:
+    this = {"patient_id": patient_id, "series": series}
+    if not is_partial:
+        ask_for_review(session, patient_id, time.time())
+    session.execute(delete(Transfer).filter_by(**this).where(Transfer.association.endswith(FETCHING)))
+    if is_partial:
+        session.add(Transfer(**this, association=f"{Visit([]).id}{FETCHING}"))
+
+
+def _begun(session: Session, patient_id: str) -> set[str]:
+    theirs = select(Transfer.series).filter_by(patient_id=patient_id)
+    return set(session.scalars(theirs.where(Transfer.association.endswith(FETCHING))))
 
 
 def _among(session: Session, table: type[Instance] | type[Delivery], uids: Collection[str]) -> set[str]:

@@ -1,5 +1,6 @@
 """The job queue. All that we use of DBOS is in this module."""
 
+import hashlib
 import logging
 import threading
 from collections.abc import Collection
@@ -65,16 +66,14 @@ class Jobs:
     def reconcile(self, living: Collection[str] | None) -> None:
         """Gives DBOS each unfinished job that it lacks, and takes back those of executors that are not `living`."""
         with self._catalog.transaction() as session:
-            spread = Job.request["spread"]
-            unfinished = session.execute(select(Job.id, Job.round, spread).where(Job.state.in_(UNFINISHED))).all()
+            unfinished = session.execute(select(Job.id, Job.round).where(Job.state.in_(UNFINISHED))).all()
         if not unfinished:
             return
         active = DBOS.list_workflows(status=ACTIVE, load_input=False, load_output=False)
-        names = {workflow.workflow_id for workflow in active}
-        for job_id, turn, cbcts in unfinished:
-            ahead = {f"{job_id}-{turn}-{series}": series for series in cbcts or ()}
-            if f"{job_id}-{turn}" not in names and names.isdisjoint(ahead):
-                self._advance(job_id, turn, ahead)
+        names = {workflow.workflow_id.partition("/")[0] for workflow in active}
+        for job_id, turn in unfinished:
+            if f"{job_id}-{turn}" not in names:
+                self._advance(job_id, turn)
         busy = {workflow.executor_id for workflow in active if workflow.status == "PENDING" and workflow.executor_id}
         for executor in () if living is None else busy.difference(living):
             if taken := DBOS.recover_workflows([executor]):
@@ -82,9 +81,11 @@ class Jobs:
                 with self._catalog.transaction() as session:
                     audit.record(session, "takeover", executor, tasks=[handle.workflow_id for handle in taken])
 
-    def _advance(self, job_id: str, turn: int, ahead: dict[str, str]) -> None:
+    def _advance(self, job_id: str, turn: int) -> None:
         """First its registrations, side by side, and then the job itself."""
-        name = f"{job_id}-{turn}"
+        with self._catalog.transaction() as session:
+            name, cbcts = f"{job_id}-{turn}", session.get_one(Job, job_id).request.get("spread", ())
+        ahead = {f"{name}/{hashlib.sha256(series.encode()).hexdigest()[:12]}": series for series in cbcts}
         found = DBOS.list_workflows(workflow_ids=[name, *ahead], load_input=False, load_output=False)
         known = {workflow.workflow_id: workflow.status for workflow in found}
         if name not in known:

@@ -72,13 +72,12 @@ def _state(row: Row[*tuple[Any, ...]], remarks: list[list[Any]]) -> tuple[str, s
     if row.job_state is None:
         return row.state, row.reason
     if row.job_state == "computed":
-        return "kept", "The result is kept until a destination is set."
+        return "kept" if row.job_reason else "sending", row.job_reason
     if row.job_state != "published":
         return row.job_state, row.job_reason
     words = {"warned": "stored with a warning"}
-    reason = " ".join(
-        f"{n} {words.get(state, state)} for {to}{f': {why}' if why else ''}." for state, to, why, n in remarks
-    )
+    told = (f"{n} {words.get(state, state)} for {to}{f': {why}' if why else ''}." for state, to, why, n in remarks)
+    reason = " ".join([row.job_reason, *told]).strip()
     states = {state for state, *_ in remarks}
     return "sending" if "pending" in states else "refused" if "refused" in states else "sent", reason
 
@@ -88,7 +87,7 @@ def release(catalog: Catalog, case_id: str, exclude: list[str], include: list[st
     given = {name: value for name, value in settings.items() if value is not None}
     Settings.checked(**given)
     with catalog.transaction() as session:
-        case = _case(session, case_id)
+        case = _reopened(session, case_id)
         if not given and not exclude and not include:
             if not case.waiver:
                 raise Refusal(
@@ -116,7 +115,6 @@ def release(catalog: Catalog, case_id: str, exclude: list[str], include: list[st
             exclude=exclude,
             include=include,
         )
-        ask_for_review(session, case.patient_id, time.time())
 
 
 def set_amplitude(catalog: Catalog, patient_id: str, diaphragm_mm: float | None, surface_mm: float | None) -> bool:
@@ -125,6 +123,7 @@ def set_amplitude(catalog: Catalog, patient_id: str, diaphragm_mm: float | None,
     if not (patient_id := patient_id.strip()):
         raise Refusal("Objects without a patient ID may be anyone's. Give the case its amplitude with `release`.")
     with catalog.transaction() as session:
+        ask_for_review(session, patient_id, time.time())
         row = session.get(Amplitude, patient_id) or Amplitude(patient_id=patient_id, revision=0)
         changed = (row.diaphragm_mm, row.surface_mm) != (diaphragm_mm, surface_mm)
         for case in session.scalars(select(Case).filter_by(patient_id=patient_id)):
@@ -135,14 +134,13 @@ def set_amplitude(catalog: Catalog, patient_id: str, diaphragm_mm: float | None,
         audit.record(
             session, "set-amplitude", audit.operator(), patient_id, diaphragm_mm=diaphragm_mm, surface_mm=surface_mm
         )
-        ask_for_review(session, patient_id, time.time())
         return session.get(Patient, patient_id) is not None
 
 
 def retry(catalog: Catalog, case_id: str) -> None:
     """Looks at a case again, runs its job again if that failed, and asks again for what is lacking or was refused."""
     with catalog.transaction() as session:
-        case = _case(session, case_id)
+        case = _reopened(session, case_id)
         job = session.get(Job, case.job_id) if case.job_id else None
         if job and job.state in ("failed", "held", "skipped"):
             job.queue_again()
@@ -151,7 +149,6 @@ def retry(catalog: Catalog, case_id: str) -> None:
         session.execute(refused.values(state="pending", reason=""))
         session.execute(update(Fetch).filter_by(patient_id=case.patient_id).values(tries=0, due_at=time.time()))
         audit.record(session, "retry", audit.operator(), case.patient_id, case=case_id)
-        ask_for_review(session, case.patient_id, time.time())
 
 
 def result_of(catalog: Catalog, case_id: str) -> Path:
@@ -162,6 +159,13 @@ def result_of(catalog: Catalog, case_id: str) -> Path:
     if case["state"] == "receiving" or not case["result"] or not Path(case["result"]).exists():
         raise Refusal(f"Case {case_id} is {case['state']}, and has no result that is up to date. See `status`.")
     return Path(case["result"])
+
+
+def _reopened(session: Session, case_id: str) -> Case:
+    """The patient's row is locked before the case's, as in a review."""
+    ask_for_review(session, _case(session, case_id).patient_id, time.time())
+    session.expire_all()
+    return _case(session, case_id)
 
 
 def _case(session: Session, case_id: str) -> Case:

@@ -1,25 +1,18 @@
-"""Finished results become deliveries, which are tried until the destination takes or refuses them."""
+"""Finished results become deliveries, one for each object that a destination wants and has not had."""
 
-import logging
-from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 
 from pydicom import uid
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.dicom.writing import EXTRA_SERIES
-from dicomnode.node import audit, metrics
-from dicomnode.node.answers import Answer
+from dicomnode.node import audit
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
-from dicomnode.node.loops import Backoff
-from dicomnode.node.network import Stalled, Unavailable
 from dicomnode.node.presence import NODE
 from dicomnode.node.sections import Destination
-from dicomnode.node.sender import send
-from dicomnode.node.tables import STORED, UNSENT, Case, Delivery, Job, Patient
+from dicomnode.node.tables import STORED, UNSENT, Case, Delivery, Job, Patient, lock_patient
 
 # The class of each modality that is sent. Each references only what came before.
 ORDER = {
@@ -34,50 +27,64 @@ EXTRA_OF_FOLDER = {
     folder: extra for extra, number in EXTRA_SERIES.values() for folder in (f"RTPLAN_{number}", f"RTDOSE_{number + 1}")
 }
 DELIVERED = "RTPLAN_5002", "RTDOSE_5003"
-BATCH = 500
-FAILURES_IN_TURN = 3  # then the objects that fail go behind the others, and are still tried
-
-log = logging.getLogger(__name__)
+NO_DESTINATION = "The result is kept until a destination is set."
+NO_TAKER = "The result is kept until a destination takes its kinds of object."
 
 
 def publish(config: Config, catalog: Catalog) -> None:
     """A result is released only while it is its case's newest and nothing more is arriving for the patient."""
-    current = select(Job).join(Case, Case.job_id == Job.id).join(Patient, Patient.id == Case.patient_id)
+    due = select(Job).join(Case, Case.job_id == Job.id).join(Patient, Patient.id == Case.patient_id)
+    due = due.where(Job.state == "computed", Job.reason == "", Patient.reviewed == Patient.changes)
     with catalog.transaction() as session:
-        due = current.where(Job.state == "computed", Patient.reviewed == Patient.changes)
-        jobs = session.scalars(due).all() if config.destinations else []
-    for job in jobs:
-        if destinations := config.destinations_among(job.request["destinations"]):
-            with catalog.transaction() as session:
-                _publish(session, catalog, job, destinations)
+        found = session.execute(due.with_only_columns(Job.id, Job.patient_id)).all()
+    for job_id, patient_id in found:
+        with catalog.transaction() as session:
+            if lock_patient(session, patient_id) and (job := session.scalar(due.where(Job.id == job_id))):
+                _publish(session, catalog, job, config.destinations_among(job.request["destinations"]))
 
 
 def _publish(session: Session, catalog: Catalog, job: Job, destinations: list[Destination]) -> None:
-    result, this = catalog.result_of(job.id), update(Job).filter_by(id=job.id, state="computed")
-    if not (result / "dicom").exists():
-        reason = f"The result's files have been deleted. Delete what is left of {result}; then `retry`."
-        session.execute(this.values(state="failed", reason=reason))
+    result = catalog.result_of(job.id)
+    files = {to.ae_title: found for to in destinations if (found := files_for(to, result))}
+    if destinations and not (result / "dicom").exists():
+        job.state = "failed"
+        job.reason = f"The result's files have been deleted. Delete what is left of {result}; then `retry`."
         return
-    session.execute(this.values(state="published"))
-    earlier = select(Job.id).where(Job.case_id == job.case_id, Job.id != job.id, Job.state == "published")
-    superseded = session.scalars(earlier).all()
-    for to in destinations:
-        # An outdated result of which the destination has had nothing yet is not sent at all.
-        theirs = Delivery.destination == to.ae_title
-        begun = select(Delivery.job_id).where(theirs, Delivery.job_id.in_(superseded), Delivery.state.in_(STORED))
-        unbegun = set(superseded).difference(session.scalars(begun.distinct()))
-        session.execute(delete(Delivery).where(theirs, Delivery.job_id.in_(unbegun)))
+    if not files:
+        job.reason = NO_TAKER if destinations else NO_DESTINATION
+        return
+    of_case = select(Delivery.job_id, func.max(Delivery.id)).join(Job).where(Job.case_id == job.case_id)
+    last_stored = dict(session.execute(of_case.where(Delivery.state.in_(STORED)).group_by(Delivery.job_id)).all())
+    if job.id in last_stored and max(last_stored.values()) > last_stored[job.id]:
+        # It goes once more, so that the last result to arrive is the one that stands.
+        session.execute(delete(Delivery).filter_by(job_id=job.id))
+        job.reason = "This earlier result stands again. Delete the one that followed it at the destinations."
+    for title, paths in files.items():
         # Earlier fractions' objects are in every later result of a course, and go only once.
-        files = files_for(to, result)
-        known = set(session.scalars(select(Delivery.uid).where(theirs, Delivery.uid.in_([p.stem for p in files]))))
-        common = {"job_id": job.id, "destination": to.ae_title, "state": "pending", "reason": ""}
+        these = Delivery.destination == title, Delivery.uid.in_([path.stem for path in paths])
+        known = set(session.scalars(select(Delivery.uid).where(*these)))
+        common = {"job_id": job.id, "destination": title, "state": "pending", "reason": ""}
         session.add_all(
             Delivery(**common, uid=path.stem, path=str(path.relative_to(catalog.folder)))
-            for path in files
+            for path in paths
             if path.stem not in known
         )
-    titles = [to.ae_title for to in destinations]
-    audit.record(session, "published", NODE, job.patient_id, job=job.id, to=titles, supersedes=list(superseded))
+    job.state, superseded = "published", sorted(last_stored.keys() - {job.id})
+    audit.record(session, "published", NODE, job.patient_id, job=job.id, to=list(files), supersedes=superseded)
+
+
+def withdraw(session: Session, case_id: str) -> None:
+    """What is unsent of a case's results stays so. Only a CT series that is under way is finished."""
+    unsent = select(Delivery).join(Job).where(Job.case_id == case_id, Delivery.state.in_(UNSENT))
+    under_way: dict[str, Path | None] = {}
+    for delivery in session.scalars(unsent.order_by(Delivery.id)).all():
+        series, title = Path(delivery.path).parent, delivery.destination
+        if title not in under_way:
+            stored = select(Delivery.id).filter_by(job_id=delivery.job_id, destination=title)
+            has_begun = session.scalar(stored.where(Delivery.state.in_(STORED)).limit(1))
+            under_way[title] = series if has_begun and series.name.startswith("CT_") else None
+        if series != under_way[title] or delivery.state != "pending":
+            session.execute(delete(Delivery).filter_by(id=delivery.id).where(Delivery.state.in_(UNSENT)))
 
 
 def files_for(to: Destination, result: Path) -> list[Path]:
@@ -100,76 +107,14 @@ def readdress(config: Config, catalog: Catalog) -> None:
     titles = [destination.ae_title for destination in config.destinations]
     stranded = Delivery.state.in_(UNSENT), Delivery.destination.not_in(titles)
     with catalog.transaction() as session:
-        session.execute(
-            update(Job).where(Job.id.in_(select(Delivery.job_id).where(*stranded))).values(state="computed")
-        )
+        anew = update(Job).values(state="computed", reason="")
+        session.execute(anew.where(Job.id.in_(select(Delivery.job_id).where(*stranded))))
+        if config.destinations:
+            session.execute(anew.filter_by(state="computed"))
         session.execute(delete(Delivery).where(*stranded))
         for to in config.destinations:
             unsent = select(Delivery).where(Delivery.state.in_(UNSENT), Delivery.destination == to.ae_title)
             for delivery in session.scalars(unsent).all():
                 if not _wants(to, catalog.folder / delivery.path):
                     session.delete(delivery)
-
-
-def record_answer(session: Session, job_id: str, path: Path, to: Destination, answer: Answer, **more: str) -> None:
-    patient_id = session.scalar(select(Job.patient_id).filter_by(id=job_id))
-    about = {"job": job_id, "uid": path.stem, "kind": path.parent.name.partition("_")[0], "remark": answer.remark}
-    audit.record(session, answer.state, f"{to.ae_title}@{to.where}", patient_id, **about, **more)
-
-
-class Courier:
-    """Serves one destination, so that one that is down delays no other."""
-
-    def __init__(self, config: Config, catalog: Catalog, to: Destination, stopping: Callable[[], bool]) -> None:
-        self._config, self._catalog, self._to, self._stopping = config, catalog, to, stopping
-        self._pause = Backoff()
-
-    def deliver(self) -> None:
-        if not self._pause.is_over:
-            return
-        title = self._to.ae_title
-        pending = Delivery.state == "pending", Delivery.destination == title
-        with self._catalog.transaction() as session:
-            in_turn = select(Delivery).where(*pending).order_by(Delivery.failures // FAILURES_IN_TURN, Delivery.id)
-            batch = session.scalars(in_turn.limit(BATCH)).all()
-        if not batch:
-            return
-        paths, done = [self._catalog.folder / delivery.path for delivery in batch], 0
-        try:
-            with closing(send(paths, self._config, self._to)) as answers:
-                for delivery, answer in zip(batch, answers, strict=True):
-                    is_current = self._finish(delivery, answer, is_first=not done)
-                    done += 1
-                    if self._stopping() or not is_current:
-                        return
-        except Unavailable as cause:
-            self._pause.lengthen()
-            fields = {"event": "send_failed", "peer": title}
-            log.warning("Cannot send to %s: %s. Next try in %.0f s", title, cause, self._pause.seconds, extra=fields)
-            with self._catalog.transaction() as session:
-                session.execute(
-                    update(Delivery).where(*pending, Delivery.reason != str(cause)).values(reason=str(cause))
-                )
-                if isinstance(cause, Stalled):
-                    alike = Delivery.path.startswith(batch[done].path.rsplit("_", 1)[0])  # up to the modality
-                    session.execute(update(Delivery).where(*pending, alike).values(failures=Delivery.failures + 1))
-        else:
-            self._pause.reset()
-            log.info("Offered %d objects to %s", len(batch), title, extra={"event": "offered", "peer": title})
-
-    def _finish(self, delivery: Delivery, answer: Answer, is_first: bool) -> bool:
-        """Returns whether it was still to be sent: a newer result may have taken its place meanwhile."""
-        title, job_id = self._to.ae_title, delivery.job_id
-        metrics.SENT.labels(title, answer.state).inc()
-        if answer.state in ("refused", "warned"):
-            fields = {"event": answer.state, "peer": title, "job": job_id}
-            log.warning("An object of job %s for %s: %s", job_id, title, answer.remark, extra=fields)
-        with self._catalog.transaction() as session:
-            to_it = update(Delivery).filter_by(destination=title)
-            if is_first:  # it is back
-                session.execute(
-                    to_it.filter_by(state="pending", failures=0).where(Delivery.reason != "").values(reason="")
-                )
-            this = to_it.filter_by(uid=delivery.uid).values(state=answer.state, reason=answer.remark)
-            record_answer(session, job_id, Path(delivery.path), self._to, answer)
-            return session.scalar(this.returning(Delivery.job_id)) == job_id
+                    session.execute(anew.filter_by(id=delivery.job_id))

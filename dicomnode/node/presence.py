@@ -31,6 +31,8 @@ class Presence:
         self._has_begun = False
 
     def beat(self) -> None:
+        if not self._catalog.is_mounted:
+            raise Dismissed(f"{self._catalog.folder} is no longer the node's data folder. Check that it is mounted.")
         with self._catalog.transaction() as session:
             node = session.get(Process, NODE)
             if self.name != NODE and node and node.version != __version__:

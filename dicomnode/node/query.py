@@ -55,8 +55,8 @@ class Archive:
                     instances = frozenset(text(instance, "SOPInstanceUID") for instance in found) - {""}
                     yield Listed(study, uid, modality, text(series, "Manufacturer") == MANUFACTURER, instances)
 
-    def move(self, series: Listed, instance: str | None = None) -> None:
-        """To the node. Whether it all came is for the catalog to say."""
+    def move(self, series: Listed, instance: str | None = None) -> int:
+        """To the node. Returns how many objects failed, as far as the archive says."""
         keys = item(QueryRetrieveLevel="SERIES", StudyInstanceUID=series.study, SeriesInstanceUID=series.uid)
         if instance:
             keys.QueryRetrieveLevel, keys.SOPInstanceUID = "IMAGE", instance
@@ -65,6 +65,7 @@ class Archive:
                 raise Unavailable("it broke the connection off")
             if status.Status == UNKNOWN_DESTINATION:
                 raise Unavailable(f"it does not know where {self._node} is: add the node to its destinations")
+        return int(status.get("NumberOfFailedSuboperations") or status.Status not in (0, 0xB000))
 
     def _find(self, level: str, **keys: str) -> list[Dataset]:
         answers = list(self._open().send_c_find(item(QueryRetrieveLevel=level, **keys), FIND))

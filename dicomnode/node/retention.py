@@ -17,7 +17,7 @@ import filelock
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from dicomnode.dicom.header import header_of
+from dicomnode.dicom.header import Header, header_of
 from dicomnode.node import audit
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
@@ -53,10 +53,10 @@ def keep_house(config: Config, catalog: Catalog) -> None:
     clear_partial(config, catalog, alone=False)
     with suppress(filelock.Timeout), pause(catalog.folder, 0):  # a backup is being made
         patients = expired(config.retention, catalog) if config.retention else []
-        fractions = _fractions_by_patient(catalog) if patients else {}
+        strays = _unlisted_by_patient(catalog) if patients else {}
         for patient in patients:
             with catalog.storing, catalog.transaction() as session:
-                _forget(session, patient, fractions.get(patient.id, []))
+                _forget(session, patient, strays.get(patient.id, {}))
         _discard(catalog)
 
 
@@ -83,19 +83,21 @@ def expired(retention: Retention, catalog: Catalog) -> list[Patient]:
         busy = select(Job.patient_id).outerjoin(Delivery)
         busy = busy.where(Job.state.in_(UNFINISHED) | Delivery.state.in_(("pending", "refused")))
         spared = recent.union(session.scalars(busy.distinct()))
-    abandoned = now - DAY * (retention.abandoned_days or float("inf"))
-    return [
-        patient
-        for patient in patients
-        if patient.id not in spared
-        and all(_is_over(case, patient.last_arrival < abandoned) for case in theirs[patient.id])
-    ]
+        abandoned = now - DAY * (retention.abandoned_days or float("inf"))
+        return [
+            patient
+            for patient in patients
+            if patient.id not in spared
+            and all(_is_over(case, patient.last_arrival < abandoned) for case in theirs[patient.id])
+            and (patient.last_arrival < abandoned or not _awaits_a_dose(session, patient.id))
+        ]
 
 
 def _is_over(case: dict[str, Any], abandoned: bool) -> bool:
-    if case["state"] == "skipped" or (abandoned and case["state"] in ("waiting", "held", "failed")):
-        return True
-    if case["state"] != "sent" or case["pipeline"] != "accumulate" or abandoned:
+    is_course = case["pipeline"] == "accumulate"
+    if case["state"] in ("waiting", "held", "failed", "skipped"):
+        return abandoned or (case["state"] == "skipped" and not is_course)
+    if case["state"] != "sent" or not is_course or abandoned:
         return bool(case["state"] == "sent")
     with suppress(OSError, ValueError):
         counts = json.loads(Path(case["result"], "summary.json").read_bytes())["fractions"]
@@ -103,14 +105,22 @@ def _is_over(case: dict[str, Any], abandoned: bool) -> bool:
     return False
 
 
-def _forget(session: Session, patient: Patient, fractions: list[str]) -> None:
+def _awaits_a_dose(session: Session, patient_id: str) -> bool:
+    """A plan has no case until its dose comes."""
+    rows = session.scalars(select(Instance.header).filter_by(patient_id=patient_id, excluded=False))
+    headers = [Header(**row) for row in rows]
+    dosed = {uid for header in headers if header.kind == "RTDOSE" for uid in header.plans}
+    return any(header.kind == "RTPLAN" and not header.ours and header.uid not in dosed for header in headers)
+
+
+def _forget(session: Session, patient: Patient, strays: dict[str, str]) -> None:
     unchanged = update(Patient).filter_by(id=patient.id, changes=patient.changes).values(review_at=None)
     if session.scalar(unchanged.returning(Patient.changes)) is None:
         return
     theirs, jobs = {"patient_id": patient.id}, select(Job.id).filter_by(patient_id=patient.id)
     objects = {row.header["path"]: row.uid for row in session.scalars(select(Instance).filter_by(**theirs))}
     results = {path: job for job in session.scalars(jobs) for path in (f"results/{job}", f"logs/{job}.log")}
-    for path, uid in (objects | results | dict.fromkeys(fractions, "")).items():
+    for path, uid in (objects | results | strays).items():
         session.merge(Discard(path=path, uid=uid))
     session.execute(delete(Delivery).where(Delivery.job_id.in_(jobs)))
     for table in (Job, Case, Instance, Transfer, Fetch, Amplitude):
@@ -132,12 +142,16 @@ def _discard(catalog: Catalog) -> None:
             session.execute(delete(Discard).filter_by(path=discard.path))
 
 
-def _fractions_by_patient(catalog: Catalog) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for entry in catalog.folder.glob("fractions/[!.]*"):
-        smallest = min(entry.glob("*/*.dcm"), key=lambda path: path.stat().st_size, default=None)
-        if smallest and (header := header_of(smallest)):
-            found[header.patient_id].append(f"fractions/{entry.name}")
+def _unlisted_by_patient(catalog: Catalog) -> dict[str, dict[str, str]]:
+    """What no row names, with its UID: registrations, and objects whose row was never committed or has a twin."""
+    folder, found = catalog.folder, defaultdict[str, dict[str, str]](dict)
+    files = {entry: next(entry.glob("REG_*/*.dcm"), None) for entry in folder.glob("fractions/[!.]*")}
+    with catalog.transaction() as session:
+        listed = {row["path"] for row in session.scalars(select(Instance.header).execution_options(yield_per=1000))}
+    files |= {path: path for path in folder.glob("objects/*/*.dcm") if str(path.relative_to(folder)) not in listed}
+    for entry, file in files.items():
+        if file and (header := header_of(file)):
+            found[header.patient_id][str(entry.relative_to(folder))] = header.uid
     return found
 
 

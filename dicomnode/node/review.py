@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.header import Header
 from dicomnode.errors import Refusal, Waiting
-from dicomnode.node import audit, fetcher
+from dicomnode.node import audit, fetcher, outbox
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.presence import NODE
@@ -55,7 +55,7 @@ def review_due(config: Config, catalog: Catalog) -> None:
         except Exception as error:  # one patient's objects must not stop the others'
             log.error("A review failed with %s; `status` has the details", type(error).__name__)
             reason = f"The node could not examine this patient's objects: {error!r}. Please report it."
-            verdicts = [Verdict(_short_id(patient.id, "review"), "", "All objects", "failed", reason)]
+            verdicts = [Verdict(_short_id(review.salt, "review"), "", "All objects", "failed", reason)]
             verdicts += [
                 Verdict(c.id, c.pipeline, c.subject, "held", reason) for c in review.cases.values() if c.pipeline
             ]
@@ -70,6 +70,8 @@ class _Review:
             self.unfinished = session.scalars(select(Transfer.series).filter_by(patient_id=patient.id)).all()
             self.amplitude = session.get(Amplitude, patient.id) or Amplitude(revision=0)
             self.cases = {case.id: case for case in session.scalars(select(Case).filter_by(patient_id=patient.id))}
+        # Case IDs are logged, and a hash of the patient ID alone could be undone by counting.
+        self.salt = patient.id, min(((row.id, row.digest) for row in theirs), default=None)
         # In the order of arrival, with resends, since the last of a UID's different contents stands.
         rows = _without_our_own([row for row in theirs if not row.excluded])
         arrivals = sorted((at, row.id, row) for row in rows for at in {row.received_at, row.resent_at} if at)
@@ -92,7 +94,7 @@ class _Review:
         if collection.by_uid and not found:
             kinds = ", ".join(sorted({header.kind_name for header in collection.by_uid.values()}))
             reason = "Nothing here starts a job. That takes a CT, or a planning set with a CBCT."
-            yield Verdict(_short_id(self.patient.id), "", kinds, "waiting", reason)
+            yield Verdict(_short_id(self.salt), "", kinds, "waiting", reason)
 
     def _judge(self, candidate: Candidate, collection: Collection) -> Verdict:
         case_id = _short_id(self.patient.id, candidate.pipeline, candidate.anchor)
@@ -182,6 +184,7 @@ class _Review:
                 self._record(session, verdict)
             for gone in self.cases.keys() - {verdict.case_id for verdict in verdicts}:
                 session.delete(session.get_one(Case, gone))
+                outbox.withdraw(session, gone)
             is_stuck = self.config.sources and any(verdict.state in ("held", "waiting") for verdict in verdicts)
             fetcher.ask(session, self.patient.id, fetcher.wanted_for(session, self.patient.id) if is_stuck else set())
 
@@ -197,6 +200,8 @@ class _Review:
         for name in ("pipeline", "subject", "state", "reason", "waiver", "job_id"):
             setattr(case, name, getattr(verdict, name))
         session.add(case)
+        if former_job and former_job != verdict.job_id:
+            outbox.withdraw(session, case.id)
         if verdict.job_id:
             job = session.get(Job, verdict.job_id) or Job(
                 id=verdict.job_id, case_id=case.id, patient_id=case.patient_id, round=0
@@ -207,10 +212,11 @@ class _Review:
             elif job.state in (None, "superseded", "held"):
                 # What a job is held for is kept with its case alone, so one that a case returns to must tell it anew.
                 job.queue_again()
-            elif job.state == "published" and (
+            elif job.state in ("computed", "published") and (
                 former_job != job.id or job.request["destinations"] != verdict.request["destinations"]
             ):
-                job.state = "computed"  # each destination gets what it has not had of it
+                outbox.withdraw(session, case.id)
+                job.state, job.reason = "computed", ""  # each destination gets what it has not had of it
             job.request = verdict.request
             session.add(job)
 

@@ -9,7 +9,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -22,10 +21,9 @@ from dicomnode.node import audit
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.logs import cause_of
-from dicomnode.node.tables import UNFINISHED, Case, Instance, Job
+from dicomnode.node.tables import UNFINISHED, Case, Instance, Job, lock_patient
 
 MOST_CRASHES = 3
-NICENESS = 10  # receiving comes first
 NO_ROOM = "It waits for room on the disk."
 
 T = TypeVar("T")
@@ -43,6 +41,7 @@ class Runner:
 
     def run(self, job_id: str, series: str = "") -> None:
         """With `series`, only that CBCT is registered. If that fails, the job meets the same fault and tells it."""
+        self._await_folder()
         while self._catalog.free_gb < self._config.min_free_gb / 2:  # the other half is for what was acknowledged
             self._commit(lambda session: set_state(session, self._name, job_id, "queued", NO_ROOM))
             self._pause(1)
@@ -52,6 +51,7 @@ class Runner:
             self._compute(job_id, task)
             return
         outcome = self._attempts(job_id, task)
+        self._await_folder()
         self._commit(lambda session: set_state(session, self._name, job_id, **outcome))
 
     def _attempts(self, job_id: str, task: dict[str, Any]) -> dict[str, str]:
@@ -69,11 +69,15 @@ class Runner:
         return {"state": "failed", "reason": reason}
 
     def _begin(self, session: Session, job_id: str, series: str) -> dict[str, Any] | None:
+        if (job := session.get(Job, job_id)) is None:
+            return None
+        lock_patient(session, job.patient_id)  # or a review might return the case to this job unseen
+        session.refresh(job)
         case, folder = session.scalar(select(Case).filter_by(job_id=job_id)), self._catalog.folder
         if case is None:
             set_state(session, self._name, job_id, "superseded")
             return None
-        if (job := session.get_one(Job, job_id)).state not in UNFINISHED:
+        if job.state not in UNFINISHED:
             return None
         set_state(session, self._name, job_id, "running")
         request = job.request
@@ -101,11 +105,9 @@ class Runner:
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stream}
             deadline = time.monotonic() + 3600 * hours
             with subprocess.Popen(
-                command, **pipes, pass_fds=[given.fileno()], env=self._environment, process_group=0
+                command, **pipes, pass_fds=[given.fileno()], env=self._environment, start_new_session=True
             ) as child:
                 try:
-                    with suppress(OSError):
-                        os.setpriority(os.PRIO_PROCESS, child.pid, NICENESS)
                     while child.poll() is None and time.monotonic() < deadline:
                         self._pause(0.1)
                     self._pause(0)  # a service manager signals the child with us
@@ -128,6 +130,11 @@ class Runner:
             except OperationalError as error:
                 log.warning("Trying again in 2 s after %s", cause_of(error), extra={"event": "error"})
                 self._pause(2)
+
+    def _await_folder(self) -> None:
+        """A worker that has lost the shared folder is dismissed at its next sign of life, and must fail no job."""
+        while not self._catalog.is_mounted:
+            self._pause(1)
 
     def _pause(self, seconds: float) -> None:
         if self._stopping.wait(seconds):

@@ -139,7 +139,7 @@ class Fetch(Base):
 
 
 class Commitment(Base):
-    """A request for Storage Commitment, until its answer has been taken."""
+    """A request for Storage Commitment, until its peer has been called back."""
 
     __tablename__ = "commitments"
     transaction: Mapped[str] = mapped_column(primary_key=True)
@@ -191,3 +191,9 @@ class Folder(Base):
 def ask_for_review(session: Session, patient_id: str, at: float) -> None:
     changed = {"changes": Patient.changes + 1, "review_at": at}
     session.execute(update(Patient).where(Patient.id == patient_id).values(changed))
+
+
+def lock_patient(session: Session, patient_id: str | None) -> bool:
+    """Until the transaction ends, no review of theirs is recorded. Returns whether the last is up to date."""
+    untouched = update(Patient).filter_by(id=patient_id).values(changes=Patient.changes)
+    return bool(session.scalar(untouched.returning(Patient.changes == Patient.reviewed)))
