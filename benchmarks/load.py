@@ -32,6 +32,7 @@ from tests.real_data import program
 from tests.servers import DCMTK, LOOPBACK, Node, free_port, orthanc, wait_for
 
 SENDERS, EACH = 20, 500
+ROUTE = '[[routes]]\npipeline = "accumulate"\nsettings.samples = 1024'  # so that the job outlasts the senders
 PER_PATIENT = 1000  # objects in, and as many out
 
 
@@ -71,7 +72,7 @@ def started(node: Node, *options: object) -> Iterator[tuple[object, ...]]:
     """Yields the options that name it. Only courses are computed."""
     config = node.data.with_suffix(".toml")
     database = f'database = "{node.database}"' if node.database else ""
-    config.write_text(f'data_dir = "{node.data}"\n{database}\n[[routes]]\npipeline = "accumulate"')
+    config.write_text(f'data_dir = "{node.data}"\n{database}\n{ROUTE}')
     node.start("--config", config, *options)
     try:
         yield "--config", config
@@ -92,7 +93,7 @@ def senders(scratch: Path) -> None:
         node.send(scratch / "course")
         before = wait_for(lambda: children(node.process.pid) and node.status()["instances"], "the job to begin")
         ours, echoes = flood(series, node.port, "DICOMNODE", probe)
-        node.case("accumulate", "kept")
+        node.case("accumulate", "running", "kept")
     with node.catalog() as catalog, catalog.transaction() as session:
         stored = {row.uid: row.header_in(catalog.folder).path for row in session.scalars(select(Instance))}
     assert len(stored) == before + SENDERS * EACH

@@ -17,7 +17,14 @@ from tests.servers import Node
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
-SLOWEST = ["test_node", "test_install", "test_course_with_dcmtk", "test_learning", "test_lung_with_orthanc"]
+SLOWEST = [
+    "test_node",
+    "test_faults",
+    "test_install",
+    "test_course_with_dcmtk",
+    "test_learning",
+    "test_lung_with_orthanc",
+]
 
 
 def pytest_collection_modifyitems(items):

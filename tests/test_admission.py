@@ -36,6 +36,7 @@ def pki(tmp_path):
         issued.cert_chain_pems[0].write_to_path(tmp_path / f"{name}.pem")
         issued.private_key_pem.write_to_path(tmp_path / f"{name}.key")
         files = {"certificate": f"{name}.pem", "key": f"{name}.key", "authorities": "ca.pem"}
+        (tmp_path / f"{name}.key").chmod(0o644)
         return {key: tmp_path / file for key, file in files.items()}
 
     now = datetime.now(UTC)
@@ -137,7 +138,10 @@ def test_check_config_tries_the_certificate_and_tells_of_its_end(cli, tmp_path, 
         (tmp_path / "node.toml").write_text("[tls]\n" + "\n".join(f'{key} = "{v.name}"' for key, v in files.items()))
         return cli("check-config", "--config", tmp_path / "node.toml", "--data-dir", tmp_path / "data", "--json")
 
+    assert "Anyone on this machine can read" in check(pki.node).json["notes"][0]
+    pki.node["key"].chmod(0o600)
     assert check(pki.node).json["notes"] == []
+    assert "certificate ended on" in check(pki.expired).refusal
     assert "Renew it" in check(pki.ending).json["notes"][0]
     assert "key values mismatch" in check(pki.node | {"key": pki.peer["key"]}).refusal
     assert "No such file" in check(pki.node | {"authorities": tmp_path / "gone.pem"}).refusal

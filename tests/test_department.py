@@ -73,6 +73,7 @@ def test_a_case_says_why_its_source_did_not_help_and_finishes_once_it_does(node,
         with serve(sources=[source | {"port": free_port()}]):
             node.send(*rest)
             assert "ORTHANC could not be asked for what is missing" in node.case("accumulate", "held")["reason"]
+            assert "a source that cannot be asked: 1." in cli("status", "--data-dir", node.data).out
         with serve(sources=[source]):
             case = node.case("accumulate", "held")
             assert "ORTHANC does not have 1 of the objects" in case["reason"]
@@ -221,13 +222,14 @@ def stow_answer(sequence, tag, code):
 def test_only_a_confirmed_object_counts_as_stored_by_dicomweb(course, monkeypatch, status, body, outcome):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
+            posted.append(self.rfile.read(int(self.headers["Content-Length"])))
             self.send_response(status)
             self.send_header("Content-Type", body[0])
             self.send_header("Location", "/login")
             self.end_headers()
             self.wfile.write(body[1].encode())
 
+    posted = []
     monkeypatch.setenv("http_proxy", f"http://{LOOPBACK}:{free_port()}")  # which must not be used
     monkeypatch.setenv("no_proxy", "")
     with HTTPServer((LOOPBACK, 0), Handler) as server:
@@ -238,6 +240,7 @@ def test_only_a_confirmed_object_counts_as_stored_by_dicomweb(course, monkeypatc
         except Unavailable as cause:
             found = str(cause)
     assert outcome in found
+    assert (course.folder / "rtplan.dcm").read_bytes() in posted[0]
 
 
 def test_the_export_target_picks_the_job_also_for_objects_that_the_node_has(node, serve, runs, course):

@@ -151,11 +151,12 @@ def test_damage_is_found_by_the_backup_and_by_the_restore(node, serve, course, c
     with serve():
         node.send(course.folder)
     assert "inside the data folder" in cli("backup", node.data / "copy", "--data-dir", node.data).refusal
+    assert "that it is mounted" in cli("backup", tmp_path / "mnt/copy", "--data-dir", node.data).refusal
     assert cli("backup", tmp_path / "backup", "--data-dir", node.data).status == 0
     for folder in (node.data, tmp_path / "backup"):
         next(folder.glob("objects/*/*")).write_bytes(b"rot")
-    assert "1 objects are gone or damaged" in cli("backup", tmp_path / "second", "--data-dir", node.data).refusal
+    assert "made, but 1 of the objects" in cli("backup", tmp_path / "second", "--data-dir", node.data).refusal
     restore = "restore", "--data-dir", tmp_path / "new"
     assert "has changed since the backup" in cli(*restore, tmp_path / "backup").refusal
     assert "no readable backup.json" in cli(*restore, node.data).refusal
-    assert cli(*restore, tmp_path / "second").status == 0
+    assert "done, but 1 of the objects" in cli(*restore, tmp_path / "second").refusal

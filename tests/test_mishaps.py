@@ -186,6 +186,25 @@ def test_a_destination_that_was_down_gets_only_the_newest_result_and_delayed_no_
     assert (second["supersedes"], got_down[1].SeriesDescription) == ([first["job"]], "ACCUM 2")
 
 
+def test_a_damaged_queue_and_a_lost_object_are_named(node, serve, course, cli):
+    course.add_cbct()
+    with serve():
+        node.send(course.folder / "ct", *course.folder.glob("*.dcm"))
+        max(node.data.glob("objects/*/*"), key=lambda path: path.stat().st_size).unlink()
+        node.send(course.folder / "day_0")
+        assert "is gone. Resend" in node.case("accumulate", "failed")["reason"]
+    (node.data / "jobs.sqlite").write_text("rot" * 1000)
+    assert "job queue cannot be used" in cli("serve", "--data-dir", node.data, "--port", 0).refusal
+
+
+def test_no_object_is_acknowledged_into_a_folder_that_is_no_longer_mounted(course, tmp_path):
+    with listening(tmp_path / "node") as node:
+        (tmp_path / "node").rename(tmp_path / "elsewhere")
+        (tmp_path / "node").mkdir()
+        assert node.send(course.folder / "rtplan.dcm")[0].Status == 0xA700
+    assert list((tmp_path / "node").iterdir()) == []
+
+
 def test_a_damaged_result_file_stops_no_other(node, serve, course):
     course.add_cbct()
     with serve():
@@ -236,7 +255,7 @@ def test_a_real_node_logs_json_audits_all_keeps_its_files_private_and_outlives_i
         case = node.case("accumulate", "sent")
     assert [path for path in (node.data, *node.data.rglob("*")) if path.stat().st_mode & 0o077] == []
     assert node.stop() == 0
-    assert "The node is not running." in cli("status", "--data-dir", node.data).out
+    assert "The node is not running" in cli("status", "--data-dir", node.data).out
     lines = [json.loads(line) for line in node.logged().splitlines()]
     assert [line["state"] for line in lines if line["event"] == "job"] == ["running", "computed"]
     assert not any(word in node.logged() for word in (builders.PATIENT_ID, "Zebra", course.plan.SOPInstanceUID))
@@ -265,3 +284,9 @@ def test_an_errors_own_words_stay_out_of_the_log(logger):
     assert logs._without_values(record)
     line = logging.Formatter().format(record)
     assert ("KeyError" in line, builders.PATIENT_ID in line) == (True, False)
+
+
+def test_a_warning_is_repeated_once_a_minute():
+    times, once = [(logging.WARNING, second) for second in (0, 30, 61)] + [(logging.INFO, 62)] * 2, logs._OnceAMinute()
+    records = [logging.makeLogRecord({"msg": "Down", "levelno": level, "created": at}) for level, at in times]
+    assert list(map(once.filter, records)) == [True, False, True, True, True]

@@ -14,13 +14,16 @@ from dicomnode.dicom.inputs import read_inputs
 from dicomnode.errors import Refusal
 from dicomnode.node import operations
 from dicomnode.node.config import Config, load_config, remote_named
-from dicomnode.node.sections import Destination
+from dicomnode.node.sections import Destination, checked_title
 from dicomnode.node.tables import Job
 
 if TYPE_CHECKING:
     from dicomnode.node.answers import Answer
 
 REMOTE = "AET@HOST:PORT, or an AE title from the configuration."
+Calling = Annotated[
+    str | None, Option(metavar="AET", help="Our own AE title. Default: the node's. To reach the node, give a peer's.")
+]
 
 
 def echo(
@@ -28,6 +31,7 @@ def echo(
         list[str] | None,
         Argument(metavar="[REMOTE]...", help=f"{REMOTE} Default: all destinations and sources, or else the node."),
     ] = None,
+    calling: Calling = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
@@ -44,7 +48,7 @@ def echo(
     for to in named or listed or [remote_named(configuration, configuration.ae_title)]:
         problem = None
         try:
-            (stow.echo if to.url else network.echo)(configuration, to)
+            (stow.echo if to.url else network.echo)(_calling_as(configuration, calling), to)
         except network.Unavailable as cause:
             problem = str(cause)
         found.append({"ae_title": to.ae_title, "address": to.where, "problem": problem})
@@ -67,7 +71,7 @@ def send(
     case: Annotated[
         str | None, Option("--case", metavar="CASE", help="Send this case's result, in place of INPUT.")
     ] = None,
-    calling: Annotated[str | None, Option(metavar="AET", help="Our own AE title. Default: the node's.")] = None,
+    calling: Calling = None,
     config: options.ConfigFile = None,
     data_dir: options.DataDir = None,
 ) -> None:
@@ -81,7 +85,7 @@ def send(
         raise Refusal("Give either files to send, or --case.")
     configuration = load_config(config, data_dir=data_dir)
     target = remote_named(configuration, to or configuration.ae_title) if to or inputs else None
-    caller = load_config(config, ae_title=calling)
+    caller = _calling_as(configuration, calling)
     if case:
         _send_case(configuration, caller, case, target)
         return
@@ -90,6 +94,13 @@ def send(
         rank = {kind: number for number, kind in enumerate(ORDER)}
         headers = sorted(read_inputs(inputs, scratch).require_readable(), key=lambda h: rank.get(h.kind, len(rank)))
         _conclude(target, list(_offer([Path(header.path) for header in headers], caller, target)))
+
+
+def _calling_as(config: Config, title: str | None) -> Config:
+    try:
+        return config if title is None else config.model_copy(update={"ae_title": checked_title(title)})
+    except ValueError as error:
+        raise Refusal(f"--calling: {error}.") from error
 
 
 def _send_case(config: Config, caller: Config, case_id: str, target: Destination | None) -> None:

@@ -27,7 +27,9 @@ def audit(
 
     Example: dicomnode audit --patient 123456 --since 2026-03-01
     """
-    for event in trail(options.node_at(config, data_dir)[1], patient, since.timestamp() if since else 0):
+    for event in trail(
+        options.node_at(config, data_dir)[1], patient, since.timestamp() if since and since.year > 1970 else 0
+    ):
         head = " ".join(str(event[key]) for key in ("time", "action", "party"))
         rest = [f"{key}={json_module.dumps(value, ensure_ascii=False)}" for key, value in [*event.items()][3:] if value]
         print(json_module.dumps(event) if json else printable(" ".join([head, *rest])))
@@ -45,11 +47,7 @@ def backup(
     os.umask(0o077)
     count, damaged = back_up(options.node_at(config, data_dir)[1], out)
     print(f"Backed up {count} files to {out}.")
-    if damaged:
-        raise Refusal(
-            f"The backup is made, but {len(damaged)} objects are gone or damaged in the data folder, such as "
-            f"{damaged[0]}. Check the disk, and keep the older backups."
-        )
+    _tell_of(damaged, "The backup is made", "Check the disk, and keep the older backups.")
 
 
 def restore(
@@ -63,5 +61,14 @@ def restore(
     """
     os.umask(0o077)
     configuration = load_config(config, data_dir=data_dir)
-    count = restore_from(source, configuration.folder, configuration.database)
-    print(f"Restored {count} files to {configuration.folder}. The node can be started.")
+    count, damaged = restore_from(source, configuration.folder, configuration.database)
+    print(f"Restored {count} files to {configuration.folder}. Start the node as the same user.")
+    _tell_of(damaged, "The restore is done", "Send those objects again, or take them from an older backup.")
+
+
+def _tell_of(damaged: list[str], done: str, remedy: str) -> None:
+    if damaged:
+        raise Refusal(
+            f"{done}, but {len(damaged)} of the objects' files were gone or damaged in the data folder. The backup's "
+            f"backup.json lists them. {remedy}"
+        )

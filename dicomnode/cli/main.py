@@ -5,6 +5,7 @@ import sys
 from typing import Annotated
 
 import typer
+from sqlalchemy.exc import DatabaseError, OperationalError
 
 from dicomnode import __version__
 from dicomnode.cli import compute, dvh, examine, exchange, keep, learn, operate, run
@@ -57,4 +58,10 @@ def main() -> None:
         app(prog_name="dicomnode")
     except Refusal as refusal:
         print(f"dicomnode: {printable(str(refusal))}", file=sys.stderr)
+        sys.exit(2)
+    except DatabaseError as error:
+        if type(error) not in (DatabaseError, OperationalError):  # the others are faults of ours
+            raise
+        cause = printable(str(error.orig).partition("\n")[0].rstrip("."))
+        print(f"dicomnode: The catalog or the job queue cannot be used: {cause}. Check its disk.", file=sys.stderr)
         sys.exit(2)

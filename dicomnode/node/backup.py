@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -27,8 +28,12 @@ def back_up(catalog: Catalog, out: Path) -> tuple[int, list[str]]:
     """
     if out.resolve().is_relative_to(catalog.folder):
         raise Refusal(f"{out} is inside the data folder. Name a folder on another disk.")
+    if not out.resolve().parent.is_dir():
+        raise Refusal(f"{out.resolve().parent} does not exist. Make it, or check that it is mounted.")
     try:
-        with retention.pause(catalog.folder, -1), staged(out) as folder:
+        with retention.pause(catalog.folder, -1) as pause, staged(out) as folder:
+            if os.geteuid() == 0:  # the node needs this lock too
+                os.chown(pause.lock_file, catalog.folder.stat().st_uid, -1)
             copy = Catalog(folder, create=True)
             _copy_tables(catalog, copy)
             with copy.transaction() as session:
@@ -39,22 +44,29 @@ def back_up(catalog: Catalog, out: Path) -> tuple[int, list[str]]:
             others = [str(p.relative_to(catalog.folder)) for entry in entries for p in entry.rglob("*") if p.is_file()]
             here = [name for name in objects if (catalog.folder / name).exists()]
             files = dict(_copy_files(catalog.folder, folder, [*here, *others])) | {SQLITE: _checksum(folder / SQLITE)}
-            (folder / MANIFEST).write_text(json.dumps({"version": __version__, "sha256": files}, indent=0))
+            damaged = [name for name in objects if files.get(name) != Path(name).stem]
+            manifest = {"version": __version__, "sha256": files, "damaged": damaged}
+            (folder / MANIFEST).write_text(json.dumps(manifest, indent=0))
     except OSError as error:
-        raise Refusal(f"The backup could not be made: {error.strerror} ({error.filename or out}).") from error
+        raise Refusal(
+            f"The backup could not be made: {error.strerror} ({error.filename2 or error.filename or out})."
+        ) from error
     with catalog.transaction() as session:
         audit.record(session, "backup", audit.operator(), to=str(out.resolve()), files=len(files))
-    return len(files), [name for name in objects if files.get(name) != Path(name).stem]
+    return len(files), damaged
 
 
-def restore_from(backup: Path, folder: Path, database: str | None) -> int:
-    """Into an empty folder and, with PostgreSQL, an empty database. Returns the number of files."""
+def restore_from(backup: Path, folder: Path, database: str | None) -> tuple[int, list[str]]:
+    """Into an empty folder and, with PostgreSQL, an empty database. Returns what `back_up` did."""
     try:
-        files: dict[str, str] = json.loads((backup / MANIFEST).read_bytes())["sha256"]
+        manifest = json.loads((backup / MANIFEST).read_bytes())
+        files, damaged = manifest["sha256"], manifest["damaged"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Refusal(f"{backup} has no readable {MANIFEST}. Give a folder that `dicomnode backup` wrote.") from error
     if SQLITE not in files or any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
         raise Refusal(f"{backup / MANIFEST} has been changed. Use another backup.")
+    if folder.exists() and folder.stat().st_uid != os.geteuid():
+        raise Refusal(f"{folder} belongs to another user, who could not read what is restored. Run this as its owner.")
     with lock(folder):
         if {entry.name for entry in folder.iterdir()} - {"node.lock", "lost+found"}:
             raise Refusal(f"{folder} is not empty, and a restore overwrites nothing. Give an empty data folder.")
@@ -69,7 +81,7 @@ def restore_from(backup: Path, folder: Path, database: str | None) -> int:
             raise
         (folder / RESTORING).unlink()
         sync(folder)
-    return len(files)
+    return len(files), damaged
 
 
 def check_not_restoring(folder: Path) -> None:

@@ -78,6 +78,8 @@ class Catalog:
         if is_new and mark:
             write_whole(file, mark.encode())
             sync(self.folder)
+        elif not file.exists() and (self.folder / RESTORING).exists():
+            raise Refusal("The database is not empty, and a restore overwrites nothing. Give an empty one.")
         if not file.exists() or file.read_text() != mark:
             raise Refusal(
                 f"The database is not the catalog of {self.folder}. Check `database` and `data_dir`, and that the "
@@ -113,7 +115,9 @@ def lock(
     except filelock.Timeout as error:
         raise Refusal(if_taken.format(folder)) from error
     except OSError as error:
-        raise Refusal(f"{folder} cannot be written: {error.strerror}. Give another --data-dir.") from error
+        raise Refusal(
+            f"{folder} cannot be written: {error.strerror}. Check who owns its files, or give another --data-dir."
+        ) from error
     with held:
         yield
 

@@ -55,11 +55,18 @@ def described(config: Config) -> Iterator[tuple[str, str]]:
     if config.monitoring:
         yield "Monitoring", f"/health and /metrics on {config.monitoring.host}:{config.monitoring.port}"
     yield "Deletes", f"a finished patient after {config.retention.days:g} days" if config.retention else "nothing"
+    if config.retention and config.retention.abandoned_days:
+        yield (
+            "Deletes",
+            f"an open course or a held case after {config.retention.abandoned_days:g} days without arrivals",
+        )
 
 
 def remarks(config: Config) -> list[str]:
     found = []
     for number, route in enumerate(config.routes):
+        if config.peers and route.calling_ae_title not in (None, *(peer.ae_title for peer in config.peers)):
+            found.append(f"Route #{number + 1} is never taken: {route.calling_ae_title} is not among the peers.")
         for earlier in config.routes[:number]:
             titles = (
                 (earlier.called_ae_title, route.called_ae_title),
@@ -74,7 +81,15 @@ def remarks(config: Config) -> list[str]:
                 break
     if config.tls:
         on_certificate(health := Health(), tls.expiry(config.tls))
-        found += health.problems
+        if health.failing:
+            raise Refusal(health.failing[0])
+        found += health.degraded
+        if not tls.serves_both_sides(config.tls):
+            found.append(
+                "The certificate is not for both server and client authentication, so one direction will fail."
+            )
+        if config.tls.key.stat().st_mode & 0o004:
+            found.append(f"Anyone on this machine can read {config.tls.key}. Give it mode 600.")
     elif not config.host.is_loopback:
         found.append("Patient data crosses the network unencrypted. [tls] changes that.")
     return found

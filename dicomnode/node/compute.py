@@ -47,6 +47,11 @@ def compute(task: dict[str, Any]) -> dict[str, str] | None:
                 "state": "failed",
                 "reason": "The disk filled up while the result was written. Make room; then `retry`.",
             }
+        if isinstance(error, FileNotFoundError) and error.filename in {header["path"] for header in task["headers"]}:
+            return {
+                "state": "failed",
+                "reason": f"{error.filename} is gone. Resend the patient's objects; then `retry`.",
+            }
         if not isinstance(error, Refusal):
             raise
         return {"state": error.state, "reason": str(error), "waiver": error.waiver}

@@ -87,6 +87,9 @@ class Config(Section):
             raise ValueError(f"the source {min(unheard)} sends what is fetched, so list it among the [[peers]] too")
         if not self.compute and not self.database:
             raise ValueError("with compute = false, workers must compute, and they need a PostgreSQL `database`")
+        ports = [self.port, self.tls and self.tls.plain_port, self.monitoring and self.monitoring.port]
+        if len(used := [port for port in ports if port]) > len(set(used)):
+            raise ValueError("port, tls.plain_port and monitoring.port must differ")
         self._check_tls()
         return self
 

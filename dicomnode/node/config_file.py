@@ -123,7 +123,7 @@ def _tidied(value: Any, kind: Any, where: str, homes: dict[str, list[str]]) -> A
         place = f"{where}.{typed if typed.isidentifier() and len(typed) < 40 else excerpt(typed)}".lstrip(".")
         is_known = _is_table(kind) and key in kind.model_fields
         if not is_known and (key if _is_table(kind) else typed) in homes:
-            raise Refusal(f"{place} is in the wrong table. Move it {' or '.join(homes[key])}.")
+            raise Refusal(f"{place} is in the wrong table. It belongs {' or '.join(homes[key])}.")
         if not _is_table(kind):  # the keys are the user's own names
             found[_single(typed, str, place)] = _tidied(one, get_args(kind)[1], place, homes)
         elif not is_known:

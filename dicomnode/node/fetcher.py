@@ -55,7 +55,7 @@ def fetch_due(config: Config, catalog: Catalog) -> None:
             outcome = _fetch_lacking(config, catalog, source, due.patient_id)
         except Exception as error:  # one patient's answers must not stop the others'
             cause = error if isinstance(error, Unavailable) else cause_of(error)
-            outcome = f"could not be asked for what is missing: {cause}"
+            outcome = f"{Fetch.UNASKED}: {cause}"
             log.warning("%s %s", source.ae_title, outcome, extra={"event": "fetch_failed", "peer": source.ae_title})
         outcomes += [f"{source.ae_title} {outcome}."] if outcome else []
     pause, goes_on = min(FIRST_PAUSE_SECONDS * 2**due.tries, LONGEST_PAUSE_SECONDS), due.tries < MOST_TRIES

@@ -11,7 +11,7 @@ from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.operations import cases
 from dicomnode.node.presence import NODE, alive
-from dicomnode.node.tables import Delivery, Patient, Process
+from dicomnode.node.tables import Delivery, Fetch, Patient, Process
 
 CERTIFICATE_NOTICE = timedelta(days=30)
 OVERDUE_SECONDS = 900
@@ -46,11 +46,12 @@ def examine(config: Config, catalog: Catalog, states: Counter[str] | None = None
         ):
             health.pending[to] += count
             health.unreachable |= {to: why} if why else {}
+        unasked = session.scalar(select(func.count()).where(Fetch.outcome.contains(Fetch.UNASKED)))
         late = time.time() - OVERDUE_SECONDS
         overdue = Patient.review_at < late, Patient.last_arrival < late - config.quiet_seconds
         stuck = session.scalar(select(func.count()).where(*overdue))
     if all(process.name != NODE for process in health.processes):
-        health.failing.append("The node is not running.")
+        health.failing.append("The node is not running, or cannot write to its catalog.")
     elif stuck:
         health.failing.append(f"The objects of {stuck} patients should have been looked at long ago. Restart the node.")
     elif not any(process.device for process in health.processes):
@@ -60,11 +61,12 @@ def examine(config: Config, catalog: Catalog, states: Counter[str] | None = None
     elif free < 3 * config.min_free_gb:
         health.degraded.append(f"Only {free:.1f} GB are free. Below {config.min_free_gb:g}, objects are refused.")
     health.degraded += [f"Cannot send to {to}: {why}." for to, why in health.unreachable.items()]
+    health.degraded += [f"Patients who wait for a source that cannot be asked: {unasked}."] if unasked else []
     health.degraded += [f"Cases that are {state}: {states[state]}." for state in ("failed", "refused") if states[state]]
     return health
 
 
 def on_certificate(health: Health, ends: datetime) -> None:
     if (left := ends - datetime.now(UTC)) < CERTIFICATE_NOTICE:
-        words = f"The node's certificate is valid until {ends:%Y-%m-%d}. Renew it, and restart the node."
-        (health.degraded if left > timedelta(0) else health.failing).append(words)
+        verb, problems = ("ends", health.degraded) if left > timedelta(0) else ("ended", health.failing)
+        problems.append(f"The node's certificate {verb} on {ends:%Y-%m-%d}. Renew it, and restart the node.")

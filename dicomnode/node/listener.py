@@ -123,11 +123,11 @@ class Listener:
     def _turn_away(self, reason: str, calling: str, address: str, cause: str) -> None:
         """Told once a minute for each address and reason, so that a stranger cannot fill the disk."""
         metrics.REJECTED.labels(reason).inc()
-        minute = int(time.time() // 60)
+        minute, kind = int(time.time() // 60), (address, cause if reason == "tls" else reason)
         with self._counting:
-            if self._told.get((address, reason)) == minute:
+            if self._told.get(kind) == minute:
                 return
-            self._told = {key: at for key, at in self._told.items() if at == minute} | {(address, reason): minute}
+            self._told = {key: at for key, at in self._told.items() if at == minute} | {kind: minute}
         fields = {"event": "rejected", "peer": calling, "address": address, "reason": reason}
         log.warning("Rejected %s at %s: %s", repr(calling) if calling else "a caller", address, cause, extra=fields)
         try:

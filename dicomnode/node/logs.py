@@ -27,9 +27,27 @@ def _without_values(record: logging.LogRecord) -> bool:
     return True
 
 
+class _OnceAMinute(logging.Filter):
+    """An outage must not fill the disk with one warning."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._minute, self._told = 0, set[tuple[str, str | None]]()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (minute := int(record.created // 60)) != self._minute:
+            self._minute, self._told = minute, set()
+        if record.levelno < logging.WARNING:
+            return True
+        is_new = (words := (record.getMessage(), record.exc_text)) not in self._told
+        self._told.add(words)
+        return is_new
+
+
 def start_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.addFilter(_without_values)
+    handler.addFilter(_OnceAMinute())
     if log_format == "json":
         names = {"asctime": "time", "levelname": "level", "name": "logger"}
         handler.setFormatter(JsonFormatter([*names, "message"], TIME, rename_fields=names))

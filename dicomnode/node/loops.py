@@ -62,8 +62,9 @@ class Loops:
             except Exception as error:  # a full disk or a database that is down passes
                 after_error.lengthen()
                 self.faults[name], pause = cause_of(error), min(after_error.seconds, 10)
-                log.exception("Trying again in %.0f s after an error in %s", pause, name, extra={"event": "error"})
+                log.exception("An error in %s, which will be tried again", name, extra={"event": "error"})
             else:
-                self.faults.pop(name, None)
+                if self.faults.pop(name, None):
+                    log.info("The error in %s has passed", name, extra={"event": "recovered"})
                 after_error.reset()
                 pause = every

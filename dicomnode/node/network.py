@@ -52,13 +52,16 @@ def associated(
         raise Unavailable(f"{to.host} cannot be found") from error
     if association.is_rejected:
         busy = getattr(association.acceptor.primitive, "result", None) == 2
-        raise Unavailable(f"{where} rejects the association{' for now' if busy else ': check the AE titles'}")
+        why = " for now" if busy else f" from {config.ae_title}: check the AE titles and its list of peers"
+        raise Unavailable(f"{where} rejects the association{why}")
     if not association.is_established and not association.rejected_contexts:
         if not secure:
             raise Unavailable(f"{where} does not answer")
         try:  # once more, because pynetdicom keeps the cause to itself
             with socket.create_connection((to.host, to.port), CONNECTING_SECONDS) as plain:
                 secure.wrap_socket(plain, server_hostname=to.host).close()
+        except ConnectionRefusedError as error:
+            raise Unavailable(f"{where} does not answer") from error
         except OSError as error:
             raise Unavailable(f"{where} does not answer in TLS ({tls.why(error)})") from error
         raise Unavailable(f"{where} hangs up after the TLS handshake: it may not trust our certificate")

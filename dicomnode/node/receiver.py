@@ -82,6 +82,8 @@ class Receiver:
         if not header.uid:
             header = replace(header, uid=str(event.file_meta.MediaStorageSOPInstanceUID))
         try:
+            if not self._catalog.is_mounted:
+                raise OSError(errno.ENOENT, "the node's data folder is gone")
             if self._catalog.free_gb - len(content) / 1e9 < self._config.min_free_gb:
                 raise OSError(errno.ENOSPC, "the node's disk is nearly full")
             self._keep(event, header, content)

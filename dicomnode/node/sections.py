@@ -25,7 +25,7 @@ from dicomnode.pipelines.settings import Extra, Pipeline, Settings
 Kind = Literal["ct", "rtstruct", "reg", "rtplan", "rtdose", "seg"]
 
 
-def _ae_title(title: str) -> str:
+def checked_title(title: str) -> str:
     if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
         raise ValueError(f"{title!r} is not an AE title, which has 1 to 16 ASCII characters and no backslash")
     return title.strip()
@@ -50,13 +50,15 @@ def _network(address: object) -> IPv4Network | IPv6Network:
     try:
         network = ip_network(str(address).strip())
     except ValueError:
-        raise ValueError(f"{address!r} is neither an IP address nor a subnet such as 10.1.2.0/24") from None
+        raise ValueError(
+            f"{address!r} is neither an IP address nor a subnet from its first address, such as 10.1.2.0/24"
+        ) from None
     if network.network_address.is_unspecified:
         raise ValueError(f"{address} names no machine in particular. Give the peer's own address, or its subnet")
     return network
 
 
-AeTitle = Annotated[str, AfterValidator(_ae_title)]
+AeTitle = Annotated[str, AfterValidator(checked_title)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 
@@ -110,7 +112,7 @@ class Destination(Remote):
     port: Port = 0
     url: HttpUrl | None = None
     authorization_file: Path | None = None
-    kinds: tuple[Kind, ...] = Field(default=get_args(Kind), min_length=1)
+    kinds: tuple[Kind, ...] = get_args(Kind)
     extras: tuple[Extra, ...] = ()
     probability_maps: bool = True
 
@@ -128,6 +130,8 @@ class Destination(Remote):
             raise ValueError("give the url without a login or a query. A login goes into an authorization_file")
         if self.authorization_file and not self.url:
             raise ValueError("authorization_file is for DICOMweb, and needs a url")
+        if not self.kinds:
+            raise ValueError("with no kinds it would get nothing. List some, or remove it")
         if self.extras and "rtdose" not in self.kinds:
             raise ValueError("extras are doses, so add RTDOSE to its kinds")
         return self

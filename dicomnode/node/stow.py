@@ -3,11 +3,12 @@
 import ssl
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 
 import requests
 from dicomweb_client import DICOMwebClient
-from pydicom import Dataset
+from pydicom import Dataset, dcmread, dcmwrite
 from urllib3.exceptions import MaxRetryError
 
 from dicomnode.dicom.encoding import parse
@@ -29,7 +30,7 @@ def store(paths: Sequence[Path], config: Config, to: Destination) -> Generator[A
         client = DICOMwebClient(to.where, session, timeout=TIMEOUT)
         client.set_http_retry_params(retry=False)  # the outbox does that
         for path in paths:
-            answer = _post(client, dataset := parse(path))
+            answer = _post(client, dataset := _as_file(path))
             if answer.refusal and dataset.file_meta.TransferSyntaxUID.is_compressed and dataset.Modality == "SEG":
                 dataset.decompress(generate_instance_uid=False)
                 answer = _post(client, dataset)
@@ -82,6 +83,13 @@ def _session(config: Config, to: Destination) -> Iterator[requests.Session]:
             if error.args and isinstance(error.args[0], MaxRetryError):  # there was no connection
                 raise Unavailable(f"{to.where} does not answer") from error
             raise Stalled("it broke the connection off") from error
+
+
+def _as_file(path: Path) -> Dataset:
+    """With the preamble and file meta of PS3.10, which dicomweb-client writes only if the dataset has them."""
+    dcmwrite(stream := BytesIO(), parse(path), enforce_file_format=True)
+    stream.seek(0)
+    return dcmread(stream)
 
 
 def _post(client: DICOMwebClient, dataset: Dataset) -> Answer:

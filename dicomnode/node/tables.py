@@ -131,6 +131,7 @@ class Fetch(Base):
     """What a patient's objects reference and the node lacks, to be asked of the sources."""
 
     __tablename__ = "fetches"
+    UNASKED = "could not be asked for what is missing"  # in the outcome
     patient_id: Mapped[str] = mapped_column(ForeignKey("patients.id"), primary_key=True)
     wanted: Mapped[list[Any]]  # UIDs, as of the last review
     tries: Mapped[int]

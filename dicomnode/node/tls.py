@@ -4,6 +4,7 @@ import ssl
 from datetime import datetime
 
 from cryptography import x509
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from dicomnode.errors import Refusal
 from dicomnode.node.sections import Tls
@@ -33,9 +34,15 @@ def expiry(tls: Tls) -> datetime:
     return min(each.not_valid_after_utc for each in x509.load_pem_x509_certificates(tls.certificate.read_bytes()))
 
 
+def serves_both_sides(tls: Tls) -> bool:
+    own = x509.load_pem_x509_certificates(tls.certificate.read_bytes())[0]
+    limits = [extension.value for extension in own.extensions if isinstance(extension.value, x509.ExtendedKeyUsage)]
+    return all({ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH} <= set(uses) for uses in limits)
+
+
 def why(error: OSError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return error.verify_message.rstrip(".")
     if isinstance(error, ssl.SSLError):
-        return (error.reason or "not readable").replace("_", " ").lower()
+        return (error.reason or "not PEM, or locked by a passphrase").replace("_", " ").lower()
     return error.strerror or "no answer in time"
