@@ -23,7 +23,8 @@ def start(node, tmp_path):
     """Starts the node with only the route for courses, after any other lines of configuration."""
 
     def run(*options, config=""):
-        (tmp_path / "node.toml").write_text(f'{config}\n[[routes]]\npipeline = "accumulate"')
+        route = '[[routes]]\npipeline = "accumulate"\nsettings = { samples = 8, sampler = "laplace" }'
+        (tmp_path / "node.toml").write_text(f"{config}\n{route}")
         node.start("--config", tmp_path / "node.toml", *options)
 
     return run

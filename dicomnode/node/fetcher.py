@@ -30,9 +30,8 @@ log = logging.getLogger(__name__)
 def wanted_for(session: Session, patient_id: str) -> set[str]:
     rows = session.execute(select(Instance.header, Instance.excluded).filter_by(patient_id=patient_id))
     headers = [(Header(**header), excluded) for header, excluded in rows]
-    return lacking((h for h, excluded in headers if not excluded), [h for h, _ in headers]) | _begun(
-        session, patient_id
-    )
+    in_use, known = [header for header, excluded in headers if not excluded], [header for header, _ in headers]
+    return lacking(in_use, known) | _begun(session, patient_id)
 
 
 def ask(session: Session, patient_id: str, wanted: set[str]) -> None:
@@ -88,9 +87,8 @@ def _fetch_lacking(config: Config, catalog: Catalog, source: Remote, patient_id:
     with catalog.transaction() as session:
         if not (wanted := wanted_for(session, patient_id)):
             return ""
-        studies = {
-            header["study"] for header in session.scalars(select(Instance.header).filter_by(patient_id=patient_id))
-        }
+        headers = session.scalars(select(Instance.header).filter_by(patient_id=patient_id))
+        studies = {header["study"] for header in headers}
     asked: set[str] = set()
     with archive(config, source) as pacs:
         # An empty ID would match every patient.

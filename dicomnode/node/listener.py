@@ -67,7 +67,7 @@ class Listener:
             raise Refusal(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another port.") from error
         assert isinstance(server, _Server)
         server.listener, server.secure = self, secure
-        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         self._servers.append(server)
 
     def has_room_for(self, connection: socket.socket, address: str) -> bool:
