@@ -32,7 +32,11 @@ from tests.real_data import program
 from tests.servers import DCMTK, LOOPBACK, Node, free_port, orthanc, wait_for
 
 SENDERS, EACH = 20, 500
-ROUTE = '[[routes]]\npipeline = "accumulate"\nsettings.samples = 1024'  # so that the job outlasts the senders
+# Only for the phantom, and with work enough to outlast the senders.
+ROUTES = """routes = [
+    { pipeline = "accumulate", settings.samples = 1024 },
+    { pipeline = "synthesize", tags.PatientID = "PHANTOM", settings.phases = 50 },
+]"""
 PER_PATIENT = 1000  # objects in, and as many out
 
 
@@ -69,10 +73,10 @@ def seconds(action: Callable[[], object]) -> float:
 
 @contextmanager
 def started(node: Node, *options: object) -> Iterator[tuple[object, ...]]:
-    """Yields the options that name it. Only courses are computed."""
+    """Yields the options that name it."""
     config = node.data.with_suffix(".toml")
     database = f'database = "{node.database}"' if node.database else ""
-    config.write_text(f'data_dir = "{node.data}"\n{database}\n{ROUTE}')
+    config.write_text(f'data_dir = "{node.data}"\n{database}\n{ROUTES}')
     node.start("--config", config, *options)
     try:
         yield "--config", config
@@ -93,7 +97,7 @@ def senders(scratch: Path) -> None:
         node.send(scratch / "course")
         before = wait_for(lambda: children(node.process.pid) and node.status()["instances"], "the job to begin")
         ours, echoes = flood(series, node.port, "DICOMNODE", probe)
-        node.case("accumulate", "running", "kept")
+        assert "failed" not in {case["state"] for case in node.status()["cases"]}
     with node.catalog() as catalog, catalog.transaction() as session:
         stored = {row.uid: row.header_in(catalog.folder).path for row in session.scalars(select(Instance))}
     assert len(stored) == before + SENDERS * EACH
