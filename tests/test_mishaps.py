@@ -20,11 +20,11 @@ from dicomnode.node import compute, jobs, logs, loops
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.runner import Runner
 from tests import builders
-from tests.builders import edit
 from tests.encodings import listening
 from tests.faults import children
 from tests.servers import LOOPBACK, free_port, wait_for
 from tests.stand_in import names, pacs
+from tests.test_keeping import course_of
 
 REAL_COMPUTE = Runner._compute
 
@@ -73,13 +73,10 @@ def test_a_case_that_always_crashes_fails_and_others_go_on(
     node, serve, course, tmp_path, monkeypatch, cli, code, tries, reason
 ):
     course.add_cbct()
-    other = builders.Course(tmp_path / "other")
-    other.add_cbct()
-    edit(other.folder, PatientID="other")
     with serve(job_timeout_hours=0.0005):
         with monkeypatch.context() as patch:
             started = child_runs(patch, code)
-            node.send(course.folder, other.folder)
+            node.send(course.folder, course_of(tmp_path, "other", 30))
             case = node.case("accumulate", "failed")
             node.case("accumulate", "kept")
         assert (len(started), reason in case["reason"]) == (tries, True)
@@ -88,17 +85,24 @@ def test_a_case_that_always_crashes_fails_and_others_go_on(
         wait_for(lambda: [case["state"] for case in node.status()["cases"]].count("kept") == 2, "the retry", 60)
 
 
-def test_a_job_that_ends_its_node_every_time_fails(node, serve, course, monkeypatch):
+def test_a_job_that_is_cut_off_again_and_again_lets_others_go_first_and_fails_in_the_end(
+    node, serve, course, tmp_path, monkeypatch
+):
     course.add_cbct()
-    monkeypatch.setattr(jobs, "MOST_RECOVERIES", 1)
+    monkeypatch.setattr(jobs, "MOST_RECOVERIES", 0)
+    monkeypatch.setattr(jobs, "MOST_SPELLS", 2)
     started = child_runs(monkeypatch, "import time; time.sleep(600)")
     with serve():
         node.send(course.folder)
         wait_for(lambda: started, "the first try", 60)
     with serve():
+        node.send(course_of(tmp_path, "other", 30))
+        node.case("accumulate", "kept")
+        assert ("cut off again and again" in node.case("accumulate", "queued")["reason"], len(started)) == (True, 1)
+        monkeypatch.setattr(jobs, "CALM_SECONDS", 0)
         wait_for(lambda: len(started) == 2, "the second try", 60)
     with serve():
-        assert "was cut off" in node.case("accumulate", "failed")["reason"]
+        assert "kept ending while it ran" in node.case("accumulate", "failed")["reason"]
 
 
 def test_a_nearly_full_disk_refuses_objects_and_holds_back_jobs_until_there_is_room(node, serve, course, monkeypatch):

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+import time
 from collections.abc import Collection
 
 from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
@@ -11,12 +12,15 @@ from sqlalchemy import URL, select, update
 from dicomnode.node import audit
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.runner import Runner, set_state
-from dicomnode.node.tables import UNFINISHED, Job
+from dicomnode.node.tables import UNFINISHED, Event, Job
 
 QUEUE = "compute"
 APPLICATION_VERSION = "1"  # DBOS resumes only workflows of the same one, so it may never change
-MOST_RECOVERIES = 20  # ends of a node or a worker during one task
-ACTIVE = ["ENQUEUED", "PENDING"]
+# A job may be what ends its node or worker, or they may be ended for another cause. So one that is cut off too often
+# stands back until nothing has been restarted for a while, and fails only once that has happened several times.
+MOST_RECOVERIES, CALM_SECONDS, MOST_SPELLS = 5, 60, 3
+ACTIVE, CUT_OFF = ["ENQUEUED", "PENDING"], "MAX_RECOVERY_ATTEMPTS_EXCEEDED"
+STANDING_BACK = f"It was cut off again and again. It goes on once no node or worker has started for {CALM_SECONDS} s."
 
 log = logging.getLogger(__name__)
 
@@ -93,10 +97,21 @@ class Jobs:
                 with SetWorkflowID(new):
                     DBOS.enqueue_workflow(QUEUE, self._workflow, job_id, series)
         elif known[name] not in ACTIVE:
-            with self._catalog.transaction() as session:
-                this = Job.id == job_id, Job.round == turn, Job.state.in_(UNFINISHED)
-                if known[name] == "SUCCESS":  # of an earlier life: the case was deleted, or restored from a backup
-                    session.execute(update(Job).where(*this).values(round=turn + 1))
-                elif session.scalar(select(Job.id).where(*this)):
-                    cause = "met an error" if known[name] == "ERROR" else f"was cut off over {MOST_RECOVERIES} times"
-                    set_state(session, self._executor, job_id, "failed", f"It {cause}. `retry` runs it again.")
+            self._settle(job_id, turn, known[name])
+
+    def _settle(self, job_id: str, turn: int, status: str) -> None:
+        """Its workflow has ended, and the job has not. After SUCCESS, it was deleted or restored in between."""
+        spells = [f"{job_id}-{turn - back}" for back in range(MOST_SPELLS)]
+        cut_off = len(DBOS.list_workflows(workflow_ids=spells, status=CUT_OFF, load_input=False, load_output=False))
+        this = Job.id == job_id, Job.round == turn, Job.state.in_(UNFINISHED)
+        launched = select(Event.id).where(Event.at > time.time() - CALM_SECONDS, Event.action == "launched")
+        with self._catalog.transaction() as session:
+            if session.scalar(select(Job.id).where(*this)) is None:
+                return
+            if status not in ("SUCCESS", CUT_OFF) or cut_off == MOST_SPELLS:
+                cause = "Its node or worker kept ending while it ran" if status == CUT_OFF else "It met an error"
+                set_state(session, self._executor, job_id, "failed", f"{cause}. `retry` runs it again.")
+            elif status == CUT_OFF and session.scalar(launched.limit(1)):
+                set_state(session, self._executor, job_id, "queued", STANDING_BACK)
+            else:
+                session.execute(update(Job).where(*this).values(state="queued", reason="", round=turn + 1))
