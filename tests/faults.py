@@ -101,6 +101,8 @@ class Run:
 
     def revive(self):
         """As a service manager would: a process that starts while the database recovers ends with status 2."""
+        if self.server and self.server.process.poll() is not None:  # it gives up if its recovery is killed too
+            self.server.start()
         for name, process in list(self.processes.items()):
             if (status := process.poll()) is not None:
                 assert status == -signal.SIGKILL or self.server, self.node.logged()
