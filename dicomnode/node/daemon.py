@@ -54,7 +54,7 @@ def running(config: Config, stopping: threading.Event | None = None) -> Iterator
         stack.callback(receiver.listener.stop)
         port = receiver.listener.start()
         if config.monitoring:
-            from dicomnode.node.monitoring import monitored  # half a second that other starts are spared
+            from dicomnode.node.monitoring import monitored  # FastAPI is slow to import
 
             stack.enter_context(monitored(config, catalog, loops))
         loops.start("reviewing", partial(review_due, config, catalog))

@@ -155,7 +155,7 @@ class _Server(ThreadedAssociationServer):
 
 
 class _Shared(list[PresentationContext]):
-    """pynetdicom copies the supported contexts for each association, which takes 0.1 s. Nothing changes ours."""
+    """pynetdicom copies the supported contexts for each association, which is slow. Nothing changes ours."""
 
     def __deepcopy__(self, memo: object) -> list[PresentationContext]:
         return list(self)
