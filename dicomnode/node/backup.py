@@ -1,6 +1,5 @@
 """A backup is a data folder with an SQLite catalog, whatever the node's database, and a list of checksums."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ from dicomnode.errors import Refusal
 from dicomnode.node import audit, retention
 from dicomnode.node.catalog import RESTORING, SQLITE, Catalog, lock
 from dicomnode.node.tables import Base, Discard, Folder, Instance, Job, Process
-from dicomnode.pipelines.staging import staged, sync, write_whole
+from dicomnode.pipelines.staging import checksum, staged, sync, write_whole
 
 MANIFEST = "backup.json"
 TABLES = [t for t in Base.metadata.sorted_tables if t not in (Process.__table__, Folder.__table__, Discard.__table__)]
@@ -43,7 +42,7 @@ def back_up(catalog: Catalog, out: Path) -> tuple[int, list[str]]:
             entries += catalog.folder.glob("fractions/[!.]*")
             others = [str(p.relative_to(catalog.folder)) for entry in entries for p in entry.rglob("*") if p.is_file()]
             here = [name for name in objects if (catalog.folder / name).exists()]
-            files = dict(_copy_files(catalog.folder, folder, [*here, *others])) | {SQLITE: _checksum(folder / SQLITE)}
+            files = dict(_copy_files(catalog.folder, folder, [*here, *others])) | {SQLITE: checksum(folder / SQLITE)}
             damaged = [name for name in objects if files.get(name) != Path(name).stem]
             manifest = {"version": __version__, "sha256": files, "damaged": damaged}
             (folder / MANIFEST).write_text(json.dumps(manifest, indent=0))
@@ -91,8 +90,8 @@ def check_not_restoring(folder: Path) -> None:
 
 def _fill(backup: Path, folder: Path, database: str | None, files: dict[str, str]) -> None:
     try:
-        for name, checksum in _copy_files(backup, folder, files):
-            if checksum != files[name]:
+        for name, found in _copy_files(backup, folder, files):
+            if found != files[name]:
                 raise Refusal(f"{backup / name} has changed since the backup was made. Use another backup.")
         for path in folder.rglob("*"):
             sync(path)
@@ -132,10 +131,5 @@ def _copy_files(source: Path, target: Path, names: Iterable[str]) -> Iterator[tu
         if found.st_nlink > 1 and found.st_ino in copied:
             copy.hardlink_to(copied[found.st_ino][0])
         else:
-            copied[found.st_ino] = copy, _checksum(shutil.copyfile(source / name, copy))
+            copied[found.st_ino] = copy, checksum(shutil.copyfile(source / name, copy))
         yield name, copied[found.st_ino][1]
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,6 +1,5 @@
 """Storage Commitment as provider (PS3.4 J): an object is committed if its file is here and still has its checksum."""
 
-import hashlib
 import logging
 import time
 from collections import defaultdict
@@ -28,6 +27,7 @@ from dicomnode.node.loops import Backoff
 from dicomnode.node.network import Unavailable, associated
 from dicomnode.node.sections import Remote
 from dicomnode.node.tables import Commitment, Instance
+from dicomnode.pipelines.staging import checksum
 
 PUSH_MODEL, WELL_KNOWN_INSTANCE = "1.2.840.10008.1.20.1", "1.2.840.10008.1.20.1.1"
 PROCESSING_FAILURE, NO_SUCH_INSTANCE, INVALID_ARGUMENT, CLASS_CONFLICT = 0x0110, 0x0112, 0x0115, 0x0119
@@ -171,6 +171,6 @@ def _event_type(report: Dataset) -> int:
 
 
 def _is_intact(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest() == path.stem
+    with suppress(OSError):
+        return checksum(path) == path.stem
     return False

@@ -39,7 +39,8 @@ def publish(config: Config, catalog: Catalog) -> None:
         found = session.execute(due.with_only_columns(Job.id, Job.patient_id)).all()
     for job_id, patient_id in found:
         with catalog.transaction() as session:
-            if lock_patient(session, patient_id) and (job := session.scalar(due.where(Job.id == job_id))):
+            lock_patient(session, patient_id)
+            if job := session.scalar(due.where(Job.id == job_id)):
                 _publish(session, catalog, job, config.destinations_among(job.request["destinations"]))
 
 

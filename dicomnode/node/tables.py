@@ -194,7 +194,6 @@ def ask_for_review(session: Session, patient_id: str, at: float) -> None:
     session.execute(update(Patient).where(Patient.id == patient_id).values(changed))
 
 
-def lock_patient(session: Session, patient_id: str | None) -> bool:
-    """Until the transaction ends, no review of theirs is recorded. Returns whether the last is up to date."""
-    untouched = update(Patient).filter_by(id=patient_id).values(changes=Patient.changes)
-    return bool(session.scalar(untouched.returning(Patient.changes == Patient.reviewed)))
+def lock_patient(session: Session, patient_id: str | None) -> None:
+    """Until the transaction ends, no review of theirs is recorded."""
+    session.execute(update(Patient).filter_by(id=patient_id).values(changes=Patient.changes))

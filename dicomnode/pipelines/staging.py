@@ -1,6 +1,7 @@
 """Folders that appear whole or not at all, and survive a power cut once they have."""
 
 import errno
+import hashlib
 import os
 import secrets
 import shutil
@@ -23,6 +24,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextmanager
