@@ -45,7 +45,7 @@ def install(monkeypatch):
             for name in ("low", "high") if extra == "bounds" else (extra,):
                 yield from extra_objects(name, dose, like, course.structure_set, None, 1, key, "ACCUM", "", ["1.2"])
 
-    def accumulate(case, settings, store):
+    def accumulate(case, settings, store, **amplitude):
         runs.append(settings)
         return list(objects(case.course, settings)), case.schedule
 

@@ -12,7 +12,8 @@ from dicomnode.cli.terminal import print_notes, progress_bar
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.inputs import read_inputs
 from dicomnode.errors import Refusal
-from dicomnode.pipelines.cases import AccumulationCase, SynthesisCase, only_case
+from dicomnode.pipelines.breathing_cases import SynthesisCase
+from dicomnode.pipelines.cases import AccumulationCase, only_case
 from dicomnode.pipelines.points import read_points
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.settings import DEFAULT_MODEL, PHASE_DESCRIPTION, Method, Progress, Settings
@@ -24,12 +25,8 @@ def synthesize(
     out: options.Out,
     diaphragm_mm: options.Diaphragm = None,
     surface_mm: options.Surface = None,
-    diaphragm_per_surface: Annotated[
-        float | None, Option(help="Your calibration of --surface-mm. Default: the ratio in the model's training set.")
-    ] = None,
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="A breathing trace (.vxp or CSV): the cycle's shape, not its depth.")
-    ] = None,
+    diaphragm_per_surface: options.PerSurface = None,
+    trace: options.Trace = None,
     input_state: options.State = None,
     phases: Annotated[int, Option(help="How many, evenly in time from end-inhale.")] = 10,
     model: options.Model = DEFAULT_MODEL,
@@ -39,26 +36,32 @@ def synthesize(
     phase_description: Annotated[
         str, Option(metavar="TEXT", help="Of each phase's series, with {percent} (30.0) or {rounded} (30).")
     ] = PHASE_DESCRIPTION,
+    confidence: Annotated[int, Option(metavar="PERCENT", help="With which the envelope holds each target.")] = 95,
+    breathing: options.Breathing = None,
+    metric: options.Metrics = None,
+    prescription_gy: options.PrescriptionGy = None,
     points: options.Points = None,
     allow_incomplete: options.AllowIncomplete = False,
     device: options.OnDevice = "auto",
     seed: options.Seed = 0,
 ) -> None:
-    """Predict a 4DCT, with structures, from a static CT of the thorax.
+    """Predict a 4DCT, with structures, from a static CT of the thorax, or follow a measured 4DCT.
+
+    Each target gets its excursion and envelopes, and each plan's dose is accumulated over the cycle.
 
     Example: dicomnode synthesize ct/ rtstruct.dcm --diaphragm-mm 12 --out 4dct
     """
-    if diaphragm_per_surface is not None and surface_mm is None:
-        raise Refusal("--diaphragm-per-surface calibrates --surface-mm, and not a trace. Give that amplitude too.")
     settings = Settings.checked(
-        diaphragm_mm=diaphragm_mm,
-        surface_mm=surface_mm,
-        diaphragm_per_surface=diaphragm_per_surface,
+        **_amplitude(diaphragm_mm, surface_mm, diaphragm_per_surface),
         input_state=input_state,
         phases=phases,
         model=model,
         targets=target or (),
         phase_description=phase_description,
+        confidence=confidence,
+        breathing=breathing,
+        metrics=metric or (),
+        prescription_gy=prescription_gy,
         allow_incomplete=allow_incomplete,
         device=device,
         seed=seed,
@@ -100,6 +103,13 @@ def accumulate(
     ] = None,
     metric: options.Metrics = None,
     prescription_gy: options.PrescriptionGy = None,
+    breathing: options.Breathing = None,
+    diaphragm_mm: options.Diaphragm = None,
+    surface_mm: options.Surface = None,
+    diaphragm_per_surface: options.PerSurface = None,
+    trace: options.Trace = None,
+    input_state: options.State = None,
+    model: options.Model = DEFAULT_MODEL,
     samples: options.Samples = 128,
     sampler: options.WithSampler = "hmc",
     similarity: options.WithSimilarity = "robust",
@@ -124,6 +134,10 @@ def accumulate(
         extras=sorted({name.lower() for name in extra or ()}),
         metrics=metric or (),
         prescription_gy=prescription_gy,
+        breathing=breathing,
+        **_amplitude(diaphragm_mm, surface_mm, diaphragm_per_surface),
+        input_state=input_state,
+        model=model,
         samples=samples,
         sampler=sampler,
         similarity=similarity,
@@ -139,8 +153,10 @@ def accumulate(
         case = only_case(collection, "accumulate", settings, plan)
         assert isinstance(case, AccumulationCase)
         from dicomnode.pipelines.accumulate import accumulate
+        from dicomnode.pipelines.traces import read_trace
 
-        return accumulate(case, settings, progress=progress)
+        cycle = read_trace(trace, case.course.ct.first.patient_id) if trace else None
+        return accumulate(case, settings, progress=progress, cycle=cycle)
 
     _write(out, run)
 
@@ -178,6 +194,12 @@ def register(
         return register(*sides, settings, positions, progress, method)
 
     _write(out, run)
+
+
+def _amplitude(diaphragm_mm: float | None, surface_mm: float | None, ratio: float | None) -> dict[str, float | None]:
+    if ratio is not None and surface_mm is None:
+        raise Refusal("--diaphragm-per-surface calibrates --surface-mm, and not a trace. Give that amplitude too.")
+    return {"diaphragm_mm": diaphragm_mm, "surface_mm": surface_mm, "diaphragm_per_surface": ratio}
 
 
 def _alpha_beta(given: str) -> tuple[str, str]:

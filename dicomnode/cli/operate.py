@@ -40,6 +40,7 @@ def release(
     delivered: options.Delivered = None,
     diaphragm_mm: options.Diaphragm = None,
     input_state: options.State = None,
+    breathing: options.Breathing = None,
     exclude: Annotated[
         list[str] | None,
         Option(metavar="UID", help="An object or series to leave out; its files stay. Repeatable."),
@@ -57,6 +58,7 @@ def release(
         "delivered": delivered,
         "diaphragm_mm": diaphragm_mm,
         "input_state": input_state,
+        "breathing": breathing,
     }
     operations.release(options.node_at(config, data_dir)[1], case, exclude or [], include or [], **values)
     print(f"The node will look at case {case} again.")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dicomnode.dicom.motion_management import Technique
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config, load_config
 from dicomnode.pipelines.settings import Device, InputState, Similarity
@@ -29,6 +30,15 @@ Diaphragm = Annotated[
 ]
 Surface = Annotated[
     float | None, Option(help="Instead: the mean rise of the chest's skin, 0 to about 3.5. A marker shows much more.")
+]
+PerSurface = Annotated[
+    float | None, Option(help="Your calibration of --surface-mm. Default: the ratio in the model's training set.")
+]
+Trace = Annotated[
+    Path | None, Option(metavar="FILE", help="A breathing trace (.vxp or CSV): the cycle's shape, not its depth.")
+]
+Breathing = Annotated[
+    Technique | None, Option(help="How the patient breathes during treatment. Default: what the objects say, or free.")
 ]
 Model = Annotated[str, Option(metavar="NAME|FILE", help="The motion model: network, population, or one from `train`.")]
 State = Annotated[

@@ -1,15 +1,21 @@
 """Measured 4DCTs: three or more series with one frame of reference and geometry, and distinct percentages."""
 
+import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.series import NOT_A_PHASE, PERCENTAGE, Gating, Series
 from dicomnode.errors import Refusal
 
-LEAST_PHASES = 3
+LEAST_PHASES, AMPLE_PHASES = 3, 6
+LONGEST_GAP = 35.0  # percent of the cycle
+CARDIAC = re.compile(r"cardi|coronar|(?<![a-z])(ecg|ekg|cta|corcta)(?![a-z])|diast|syst", re.IGNORECASE)
 NO_4DCT = (
     "The input has no 4DCT that can be used: three or more CT series of one frame of reference, each with its "
     "percentage in its description or comments. Synthetic ones do not count."
@@ -19,6 +25,15 @@ NO_4DCT = (
 @dataclass(frozen=True, eq=False)
 class MeasuredScan:
     series: tuple[Series, ...]  # by phase
+    key: str  # the same however many phases have arrived
+
+    @property
+    def frame(self) -> str:
+        return self.series[0].frame
+
+    @property
+    def subject(self) -> str:
+        return f"4DCT of {len(self.series)} phases, from {self.series[0].name}"
 
     @property
     def images(self) -> list[Header]:
@@ -33,8 +48,27 @@ class MeasuredScan:
     def name(self) -> str:
         return f"The 4DCT with series {self.series[0].uid}"
 
-    def check(self, collection: Collection) -> None:
-        """Refuses unless each phase is here once, and whole."""
+    def check_cycle(self, collection: Collection, waivers: Waivers) -> list[str]:
+        """Also refuses phases that leave out a part of the cycle, since the furthest may be missing. Returns notes."""
+        try:
+            notes = self.check(collection, waivers)
+        except Refusal as refusal:
+            raise Refusal(f"{self.name} cannot be used. {refusal}", refusal.waiver) from refusal
+        gatings = sorted(map(gating_of, self.series), key=lambda gating: gating.phase_percent % 100)
+        percents = [gating.phase_percent % 100 for gating in gatings]
+        gaps, by_amplitude = np.diff(percents, append=percents[0] + 100), any(gating.limb for gating in gatings)
+        if gaps.max() > (LONGEST_GAP if by_amplitude else min(LONGEST_GAP, 1.6 * np.median(gaps))):
+            before, after = (gatings[(gaps.argmax() + k) % len(gatings)].name for k in (0, 1))
+            fact = f"{self.name} has no phase between {before} and {after}, so its motion may be too small."
+            notes += waivers.require(f"phases:{self.key}:{before}:{after}", fact, "Send all phases, or accept it")
+        if len(self.series) < AMPLE_PHASES:
+            notes.append(f"With only {len(self.series)} phases, the 4DCT may miss the ends of the breath.")
+        if by_amplitude:
+            notes.append("The 4DCT is sorted by amplitude. The time in each phase is taken to be a sinusoid's.")
+        return notes
+
+    def check(self, collection: Collection, waivers: Waivers | None = None) -> list[str]:
+        """Refuses unless each phase is here once, and whole. Returns notes."""
         phases = [gating_of(series) for series in self.series]
         if len(set(phases)) < len(phases):
             raise Refusal("It has a phase twice. Give one scan and one reconstruction, with each phase once.")
@@ -42,14 +76,17 @@ class MeasuredScan:
             raise Refusal(
                 f"It has {len(phases)} of the {LEAST_PHASES} or more phases that a 4DCT has. Export the others."
             )
-        check_same_patient(self.images)
+        notes = check_same_patient(self.images)
         for series in self.series:
-            collection.check_whole(series, [], None, Waivers())
+            notes += collection.check_whole(series, [], None, waivers or Waivers())
             series.check_pixels()
             if series.z.shape != self.series[0].z.shape or abs(series.z - self.series[0].z).max() > 0.1:
                 raise Refusal("Its phases do not have the same slices. Export it again.")
-        if disputed := collection.conflicts & {image.uid for image in self.images}:
+        if waivers:
+            collection.check_undisputed(self.images, waivers)
+        elif disputed := collection.conflicts & {image.uid for image in self.images}:
             raise Refusal(f"{len(disputed)} of its images are here twice, with different contents. Give one export.")
+        return notes
 
 
 def gating_of(series: Series) -> Gating:
@@ -65,11 +102,22 @@ def measured_scans(collection: Collection) -> Iterator[MeasuredScan]:
             first = series.first
             key = first.patient_id, first.study, series.frame, *first.detail["size"], *first.detail["spacing"]
             groups[key].append(series)
-    for group in groups.values():
+    for key, group in groups.items():
         group.sort(key=lambda series: (gating_of(series).phase_percent, gating_of(series).limb))
         # A repeated scan or a second reconstruction shares all that, but seldom the words around the percentage.
         scans: dict[str, list[Series]] = defaultdict(list)
         for series in group:
             scans[PERCENTAGE.sub("", NOT_A_PHASE.sub("", series.first.label))].append(series)
         several = sum(len(found) >= LEAST_PHASES for found in scans.values()) > 1
-        yield from (MeasuredScan(tuple(found)) for found in (scans.values() if several else [group]))
+        for words, found in (scans if several else {"": group}).items():
+            yield MeasuredScan(tuple(found), hashlib.sha256(str([*key[1:], words]).encode()).hexdigest()[:16])
+
+
+def breathing_scans(collection: Collection) -> list[MeasuredScan]:
+    """Those with enough phases to be a 4DCT, and not gated by the heart."""
+    found = (scan for scan in measured_scans(collection) if len(set(map(gating_of, scan.series))) >= LEAST_PHASES)
+    return [scan for scan in found if not CARDIAC.search(scan.series[0].first.label)]
+
+
+def scans_in_frame(collection: Collection, series: Series) -> list[MeasuredScan]:
+    return [scan for scan in breathing_scans(collection) if scan.frame == series.frame]

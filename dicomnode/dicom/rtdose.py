@@ -115,16 +115,17 @@ def _dose_type(effective: bool) -> str:
     return "EFFECTIVE" if effective else "PHYSICAL"
 
 
-def mark_deformed(dose: Dataset, registration_uids: Sequence[str], radiobiological: bool = False) -> None:
+def mark_deformed(
+    dose: Dataset, registration_uids: Sequence[str], radiobiological: bool = False, by_fractions: bool = True
+) -> None:
     dose.SpatialTransformOfDose = "NON_RIGID"
     dose.ReferencedSpatialRegistrationSequence = [
         item(ReferencedSOPClassUID=uid.DeformableSpatialRegistrationStorage, ReferencedSOPInstanceUID=each)
         for each in registration_uids
     ]
-    dose.DerivationCodeSequence = [
-        code("121370", "Composed from prior doses"),
-        code("121378", "Composed with weighting for fractions delivered"),
-    ]
+    dose.DerivationCodeSequence = [code("121370", "Composed from prior doses")]
+    if by_fractions:
+        dose.DerivationCodeSequence.append(code("121378", "Composed with weighting for fractions delivered"))
     if radiobiological:
         dose.DerivationCodeSequence.append(code("121377", "Composed with radiobiological effects"))
 

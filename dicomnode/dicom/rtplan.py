@@ -37,7 +37,7 @@ def write_plan(
     like: Dataset,
     structure_set: Header | Dataset,
     original: Header | None,
-    fractions: int,
+    fractions: int | None,
     key: str,
     label: str,
     series_number: int,

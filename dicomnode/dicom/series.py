@@ -20,6 +20,7 @@ from dicomnode.errors import Refusal
 
 CBCT_MODELS = re.compile(r"patient verification|cone.?beam|- PVA|XVI|CBCT", re.IGNORECASE)
 PROJECTION = re.compile(r"(?<![a-z])(ave|avg|average|aveip|aip|mean|mip|maxip|minip)(?![a-z])", re.IGNORECASE)
+EXTREME = re.compile(r"(?<![a-z])(mip|maxip|minip)(?![a-z])", re.IGNORECASE)
 BREATH_HOLD = re.compile(
     r"(?<![a-z])(v?d[ie]bh|e?[ie]bh|bh|di|breath.?hold|apn[oe]+a|insp(iration|iratory)?)(?![a-z])",
     re.IGNORECASE,
@@ -117,6 +118,11 @@ class Series:
         """An average, MIP or MinIP over the breathing cycle."""
         named = PROJECTION.search(f"{self.first.label} {self.first.detail['type']}")
         return bool(named or PHASE_RANGE.search(NOT_A_PHASE.sub("", self.first.label)))
+
+    @property
+    def is_extreme(self) -> bool:
+        """A MIP or a MinIP."""
+        return bool(EXTREME.search(f"{self.first.label} {self.first.detail['type']}"))
 
     @property
     def is_breath_hold(self) -> bool:

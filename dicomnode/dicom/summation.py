@@ -26,6 +26,16 @@ class PlanDose:
         return self.parts[0]
 
     @property
+    def inputs(self) -> list[Header]:
+        return [*([self.plan] if self.plan else []), *self.parts]
+
+    @property
+    def fractions(self) -> int:
+        """0 unless its plan gives one number."""
+        counts = self.plan.detail["fractions"] if self.plan and not self.of_several_plans else []
+        return int(counts[0]) if len(counts) == 1 else 0
+
+    @property
     def per_session(self) -> bool:
         """Every other type is for the whole course, FRACTION and BEAM too (PS3.3 C.8.8.3)."""
         return str(self.first.detail["summation"]).endswith("_SESSION")

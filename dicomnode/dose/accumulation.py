@@ -1,21 +1,24 @@
 """The dose that each piece of planning anatomy most likely received.
 
 A fraction gives the tissue at x the dose of its cloud at x + u(x), where u is what remains of the day's
-displacement after the couch match.
+displacement after the couch match. Tissue that breathes swings about that place.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
+from dicomnode.dose.breathing import over_the_cycle
 from dicomnode.dose.clouds import SKIN_MM, Cloud, RecalculatedCloud, depth_in
+from dicomnode.dose.daily_breathing import DailyBreathing
 from dicomnode.dose.schedule import Schedule
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
+from dicomnode.motion.orbit import Orbit
 from dicomnode.registration.posterior import Posterior
 
 
@@ -24,8 +27,10 @@ class Day:
     """One fraction with the anatomy of one CBCT. The volumes are on the plan's grid."""
 
     cloud: Cloud | RecalculatedCloud
-    field: DisplacementField
+    field: DisplacementField  # to the mid-position
+    imaged: Volume  # as the posterior has it, on its own grid
     dose: Volume
+    without_breathing: Volume
     other_reading: Volume  # interpolated linearly, and with dose where the plan has zero for air
     shares: dict[str, torch.Tensor]  # where the tissue was imaged, left the dose grid, or had a recalculated dose
 
@@ -40,6 +45,7 @@ class Accumulation:
     # By CBCT: reads one fraction's dose in that CBCT's frame. A course's would not all fit in memory.
     recalculated: Mapping[int, Callable[[], Volume]] = field(default_factory=dict)
     finite_range: bool = False  # of the beams: protons, ions and electrons
+    breathing: DailyBreathing | None = None
 
     @cached_property
     def _depth(self) -> Volume:
@@ -72,7 +78,21 @@ class Accumulation:
         }
         gray = torch.where(found.known & ~blank, found.gray, planned)
         other = torch.where(found.known, cloud.at(positions, linearly=True).gray, self.static_cloud.linear.values)
-        return Day(cloud, mode, Volume(gray, grid), Volume(other, grid), shares)
+        still = Volume(gray, grid)
+        day = Day(cloud, mode, posterior.imaged, still, still, Volume(other, grid), shares)
+        return self._breathed(day, blank, self.breathing.motions.orbit) if self.breathing else day
+
+    def _breathed(self, day: Day, blank: torch.Tensor, orbit: Orbit) -> Day:
+        grid, nodes, still = self.plan.grid, day.field.grid, day.dose.values
+        unseen = orbit.mean.resampled_to(nodes).vectors * (1 - day.imaged.resampled_to(nodes).values)
+        middle = replace(day.field, vectors=day.field.vectors + unseen)
+        shifts = middle.resampled_to(grid).positions() - orbit.mean.resampled_to(grid).positions()
+        gray, beyond = over_the_cycle(day.cloud, orbit, shifts, self.per_fraction)
+        dose = Volume(torch.where(blank, still, gray), grid)
+        other = Volume((day.other_reading.values + dose.values - still).clamp_(min=0), grid)
+        return replace(
+            day, field=middle, dose=dose, other_reading=other, shares=day.shares | {"left_dose_grid": beyond}
+        )
 
     def days(self) -> Iterator[Day]:
         """For every planned fraction in turn. Fractions that share a CBCT share the object."""

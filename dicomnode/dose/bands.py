@@ -24,14 +24,19 @@ class Band:
     likely: Dvh
     rows: dict[str, np.ndarray]  # planned and likely; the 95% interval, low and high; the envelope, min and max
     names: tuple[str, ...]
+    widths: np.ndarray  # of the samples' own 95% interval, before it is widened
 
     def metric(self, name: str) -> dict[str, float | None]:
         at = len(CURVE) + self.names.index(name)
         return {key: None if np.isnan(row[at]) else float(row[at]) for key, row in self.rows.items()}
 
+    def width(self, name: str) -> float:
+        return float(self.widths[len(CURVE) + self.names.index(name)])
+
     def scaled(self, factor: float) -> Band:
         """Of a band whose metrics are all doses."""
-        return Band(self.likely.scaled(factor), {key: row * factor for key, row in self.rows.items()}, self.names)
+        rows = {key: row * factor for key, row in self.rows.items()}
+        return Band(self.likely.scaled(factor), rows, self.names, self.widths * factor)
 
     def curves(self) -> dict[str, np.ndarray]:
         return {key: row[: len(CURVE)] for key, row in self.rows.items()}
@@ -69,10 +74,11 @@ class Probe:
         shifted = (centre + found[1:] - found[0]).clip(0, most)
         # Weibull positions: with few samples the default ones give an interval that is too narrow.
         low, high = np.percentile(shifted[2:], PERCENTILES, axis=0, method="weibull")
+        widths = high - low
         low, high = (np.minimum(low, centre) - resolution).clip(0), np.maximum(high, centre) + resolution
         envelope = {"min": np.minimum(shifted[:2].min(0), low), "max": np.maximum(shifted[:2].max(0), high)}
         rows = {"planned": _row(planned, asked), "likely": centre, "low": low, "high": high, **envelope}
-        return Band(whole, rows, tuple(metric.name for metric in asked.metrics))
+        return Band(whole, rows, tuple(metric.name for metric in asked.metrics), widths)
 
     def _rows(self, doses: Tensor, whole: Dvh, asked: Asked) -> np.ndarray:
         ordered, order = doses.sort(dim=1, descending=True)

@@ -29,6 +29,8 @@ class Outcome:
     alpha_beta_gy: float
     history: list[Band] = field(default_factory=list)  # after each delivered fraction
     bands: dict[str, Band] = field(default_factory=dict)  # counted, projected, and eqd2 and bed of each
+    # With breathing, of the fractions counted: the band if only the registration, or only the breathing, were unsure.
+    split: dict[str, Band] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,7 @@ class CourseDose:
     """Over the fractions that are counted: those delivered or, if their number is unknown, all."""
 
     dose: Volume
+    without_breathing: Volume
     squares: Volume  # the sum of the fractions' squared doses
     shares: dict[str, Volume]  # the means of `Day.shares`
     outcomes: list[Outcome]
@@ -60,12 +63,16 @@ def follow_course(
     # The sums of the doses and of their squares: most likely on the grid and at the probes, and sampled there.
     likely, sampled = planned.values.new_zeros(2, *grid.shape), points.new_zeros(2, len(points), variation.count)
     at_points, shares = points.new_zeros(2, len(points)), dict[str, Tensor]()
+    still, by_registration = torch.zeros_like(likely[0]), torch.zeros_like(sampled[0])
     for done, (day, errors) in enumerate(zip(accumulation.days(), variation, strict=True), 1):
-        doses = day.dose.values, day.dose.sample(points), tissue.received(day, errors)
+        received = tissue.received(day, errors, slice(done - 1, done))
+        doses = day.dose.values, day.dose.sample(points), received[0]
         for sums, dose in zip((likely, at_points, sampled), doses, strict=True):
             sums[0] += dose
             sums[1].addcmul_(dose, dose)
         if done <= schedule.total:
+            still += day.without_breathing.values
+            by_registration += received[-1]
             shares = {name: shares.get(name, 0.0) + where / schedule.total for name, where in day.shares.items()}
         if done == schedule.total:
             counted = likely.clone()
@@ -77,6 +84,13 @@ def follow_course(
             band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), centre[0], own[0], asked)
             if in_history:
                 outcome.history.append(band)
+            if "counted" in stages and accumulation.breathing:
+                registered = by_registration[k * POINTS : (k + 1) * POINTS]
+                for source, part in (
+                    ("registration", registered),
+                    ("breathing", centre[0, :, None] + own[0] - registered),
+                ):
+                    outcome.split[source] = probe.band(plans[k], Volume(likely[0], grid), centre[0], part, asked)
             if stages:
                 plan = probe.region.dvh(Volume(radiobiology.bed(planned.values, planned.values**2, ratio), grid))
                 effect, at, drawn = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (likely, centre, own))
@@ -86,7 +100,7 @@ def follow_course(
                         {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}
                     )
     means = {name: Volume(share, grid) for name, share in shares.items()}
-    return CourseDose(Volume(counted[0], grid), Volume(counted[1], grid), means, outcomes)
+    return CourseDose(Volume(counted[0], grid), Volume(still, grid), Volume(counted[1], grid), means, outcomes)
 
 
 def voxel_bounds(accumulation: Accumulation, variation: Variation, likely: Volume) -> tuple[Volume, Volume]:
@@ -96,17 +110,18 @@ def voxel_bounds(accumulation: Accumulation, variation: Variation, likely: Volum
     pool's mean error acts on its middle fraction.
     """
     schedule, errors = accumulation.schedule, iter(variation)
-    pools: list[tuple[int, Day, Tensor]] = []
+    pools: list[tuple[slice, Day, Tensor]] = []
     for run in np.array_split(np.arange(schedule.total), min(schedule.total, MOST_POOLS)):
         mean = sum((next(errors) for _ in run), likely.values.new_zeros(())) / len(run)
-        pools.append((len(run), accumulation.day(schedule.images[run[len(run) // 2]]), mean))
+        pools.append((slice(run[0], run[-1] + 1), accumulation.day(schedule.images[run[len(run) // 2]]), mean))
     points, centre = likely.grid.points(likely.device).reshape(-1, 3), likely.values.flatten()
     bounds = torch.stack([centre, centre])
     near_body = accumulation.body.resampled_to(likely.grid, 4.0).values.flatten() > 0.01
     for part in near_body.nonzero()[:, 0].split(VOXELS_AT_ONCE // variation.count):
         tissue, doses = Tissue(points[part], accumulation, variation.lattice, variation.count), centre[part, None]
-        for count, day, error in pools:
-            doses = doses + count * (tissue.received(day, error) - day.dose.values.flatten()[part, None])
+        for fractions, day, error in pools:
+            change = tissue.received(day, error, fractions)[0] - day.dose.values.flatten()[part, None]
+            doses = doses + (fractions.stop - fractions.start) * change
         bounds[:, part] = bounds.new_tensor(np.percentile(doses.cpu().numpy(), PERCENTILES, axis=1, method="weibull"))
     low, high = bounds[0].minimum(centre).clamp(min=0), bounds[1].maximum(centre)
     return Volume(low.view(likely.grid.shape), likely.grid), Volume(high.view(likely.grid.shape), likely.grid)

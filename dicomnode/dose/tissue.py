@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from dicomnode.dose.accumulation import Accumulation, Day
+from dicomnode.dose.breathing import along, collected
+from dicomnode.dose.daily_breathing import SWINGS
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.sampling import Interpolation
 
@@ -20,22 +24,40 @@ class Tissue:
     """
 
     def __init__(self, points: Tensor, accumulation: Accumulation, lattice: Grid, count: int) -> None:
-        self.points, self._cloud = points, accumulation.static_cloud
+        self.points, self._cloud, self._breathing = points, accumulation.static_cloud, accumulation.breathing
         self._other = (torch.arange(count, device=points.device) % 2).float()
         self._interpolation = Interpolation(lattice, points)
+        self._parts = [slice(start, start + AT_ONCE // count) for start in range(0, len(points), AT_ONCE // count)]
+        if self._breathing:
+            self._breaths = [self._breathing.motions.breaths(points[part]) for part in self._parts]
 
-    def received(self, day: Day, errors: Tensor) -> Tensor:
-        """One fraction's dose: the most likely, plus the change that (sample, 3, z, y, x) errors make."""
+    def received(self, day: Day, errors: Tensor, fractions: slice) -> Tensor:
+        """One fraction's dose: the most likely, plus the change that (sample, 3, z, y, x) errors make.
+
+        With breathing there are two, along a first axis: with the mean sampled breath of those fractions, and with
+        the most likely breath.
+        """
         by_node, count = Interpolation.table(errors.transpose(0, 1).flatten(0, 1)), len(errors)
         likely, other = (volume.sample(self.points)[:, None] for volume in (day.dose, day.other_reading))
         centres, planned = day.field(self.points)[:, None], self._cloud.cubic.sample(self.points)[:, None]
         blank = self._cloud.blank.sample(self.points)[:, None] * day.cloud.blank_at(centres)
-        at_mode = day.cloud.at(centres)
-        before, doses = torch.where(at_mode.known, at_mode.gray, planned), likely.lerp(other, self._other)
-        for start in range(0, len(doses), AT_ONCE // count):
-            part = slice(start, start + AT_ONCE // count)
-            moved = self._interpolation(by_node, part)
-            found = day.cloud.at(moved.view(-1, 3, count).mT + centres[part])
-            change = torch.where(found.known, found.gray, planned[part]) - before[part]
-            doses[part] += change * (1 - blank[part] * (1 - self._other))
+        doses = likely.lerp(other, self._other).repeat(2 if self._breathing else 1, 1, 1)
+        for number, part in enumerate(self._parts):
+            moved = self._interpolation(by_node, part).view(-1, 3, count).mT + centres[part]
+            if self._breathing:
+                change = self._with_breathing(day, number, fractions, centres[part], moved, planned[part])
+            else:
+                change = collected(day.cloud, moved, planned[part]) - collected(day.cloud, centres[part], planned[part])
+            doses[:, part] += change * (1 - blank[part] * (1 - self._other))
         return doses.clamp_(min=0)
+
+    def _with_breathing(
+        self, day: Day, number: int, fractions: slice, centres: Tensor, moved: Tensor, planned: Tensor
+    ) -> Tensor:
+        assert self._breathing
+        breaths, orbit = self._breaths[number], self._breathing.motions.orbit
+        dose = partial(along, day.cloud, swings=orbit.swings(SWINGS), planned=planned)
+        imaged = day.imaged.sample(self.points[self._parts[number]])[:, None, None]
+        shift = breaths.deviations(orbit.mean_state).lerp(self._breathing.misses[:, None] * breaths.sampled, imaged)
+        todays = self._breathing.ratios[fractions].mean(0)[:, None] * breaths.sampled
+        return torch.stack([dose(moved + shift, todays), dose(moved, breaths.likely)]) - dose(centres, breaths.likely)

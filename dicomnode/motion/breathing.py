@@ -70,6 +70,12 @@ class Breathing:
     def ends(self) -> tuple[Phase, Phase]:
         return self.at(EXHALE), self.at(INHALE)
 
+    @property
+    def breath(self) -> DisplacementField:
+        """The change from end-exhale to end-inhale."""
+        exhale, inhale = (phase.forward for phase in self.ends)
+        return DisplacementField(inhale.vectors - exhale.vectors, inhale.grid, inhale.to_frame)
+
     def envelopes(
         self, named: Mapping[Structure, Structure], reach: tuple[float, float], states: Sequence[State]
     ) -> list[Structure]:

@@ -38,6 +38,11 @@ class Continuation:
         sliding = (2 * self._blurred(ndimage.binary_dilation(thorax.cavity), 0.8 * step) - 1).clip(0, 1)
         self._slides = np.maximum(sliding, thorax.lungs) * ~(thorax.spine | thorax.support)
 
+    @property
+    def mobility(self) -> np.ndarray:
+        """(3, z, y, x): the share of the known tissue's motion along each axis that is passed on."""
+        return np.asarray(np.stack([self._swells, self._swells, self._slides]) * self._fade, np.float32)
+
     def __call__(self, known: np.ndarray, diaphragm_mm: float | None) -> np.ndarray:
         """The (3, z, y, x) displacement from that of the n known voxels, (n, 3), scaled to an excursion if given."""
         vectors = np.zeros((3, *self._known.shape), np.float32)

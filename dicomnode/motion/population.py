@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.polynomial import legendre
@@ -55,6 +55,7 @@ class PopulationModel:
     mean: np.ndarray  # (term, 3)
     modes: np.ndarray  # (mode, term, 3), each one standard deviation long, largest first
     excursions_mm: np.ndarray  # of the patients that it was fitted to
+    remainder: np.ndarray = field(default_factory=lambda: np.zeros(3))  # the deviation that no polynomial follows
 
     @classmethod
     def fit(cls, patients: Sequence[tuple[np.ndarray, np.ndarray]]) -> PopulationModel:
@@ -76,7 +77,16 @@ class PopulationModel:
         spread = np.sqrt(weights / (1 - weights @ weights))[:, None, None] * (root @ (own - mean))
         _, lengths, directions = np.linalg.svd(spread.reshape(len(own), -1), full_matrices=False)
         modes = np.linalg.solve(root, (lengths[:, None] * directions).reshape(own.shape))
-        return cls(mean, modes[:-1], np.array(excursions))
+        left = [
+            np.mean((anchored(exhale, inhale) / mm - basis(lung_coordinates(exhale, exhale)) @ fitted) ** 2, axis=0)
+            for (exhale, inhale), mm, fitted in zip(patients, excursions, own, strict=True)
+        ]
+        return cls(mean, modes[:-1], np.array(excursions), np.sqrt(weights @ left))
+
+    @property
+    def amplitude_spread(self) -> float:
+        """The deviation of the logarithm of a patient's excursion."""
+        return float(np.log(self.excursions_mm).std(ddof=1))
 
     def in_lungs(self, lung_points: np.ndarray, scores: Sequence[float] = ()) -> np.ndarray:
         """Displacement per mm of excursion at (n, 3) points that fill the lungs.

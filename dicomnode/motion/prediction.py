@@ -27,8 +27,8 @@ def predict(
     """With `diaphragm_mm`, scaled to exactly that excursion. `surface_mm` alone is for a model that takes it."""
     grid = thorax.grid
     if isinstance(model, PopulationModel):
-        in_lungs = model.in_lungs(grid.points().numpy()[thorax.lungs])
-        return SlidingMotion(grid, ct.device, Continuation(thorax, thorax.lungs)(in_lungs, diaphragm_mm))
+        in_lungs, continuation = model.in_lungs(grid.points().numpy()[thorax.lungs]), Continuation(thorax, thorax.lungs)
+        return SlidingMotion(grid, ct.device, continuation(in_lungs, diaphragm_mm), None, continuation.mobility)
 
     size, amplitude_mm = int(model.size), surface_mm
     if diaphragm_mm is not None:
@@ -45,4 +45,4 @@ def predict(
             field = resample(model.to(ct.device)(hu, share * amplitude_mm), box, grid).cpu().numpy()
         field[2] = field[2][nearest]
         breaths.append(continuation(np.asarray(field[:, known].T), diaphragm_mm and share * diaphragm_mm))
-    return SlidingMotion(grid, ct.device, *breaths)
+    return SlidingMotion(grid, ct.device, breaths[0], breaths[1], continuation.mobility)

@@ -52,6 +52,7 @@ class SlidingMotion:
     device: torch.device
     whole: np.ndarray
     half: np.ndarray | None = None
+    mobility: np.ndarray | None = None  # as `Continuation` gives it
 
     def between(self, start: State, end: State) -> Move:
         x, y, z = (self._along(k, end[k < 2]) - self._along(k, start[k < 2]) for k in range(3))

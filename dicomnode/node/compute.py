@@ -17,7 +17,8 @@ from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.header import Header, silence_pydicom
 from dicomnode.errors import Refusal
 from dicomnode.pipelines.accumulate import accumulate, register_ahead
-from dicomnode.pipelines.cases import SynthesisCase, link
+from dicomnode.pipelines.breathing_cases import SynthesisCase
+from dicomnode.pipelines.cases import link
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.settings import Settings
 from dicomnode.pipelines.staging import staged_once
@@ -38,9 +39,9 @@ def compute(task: dict[str, Any]) -> dict[str, str] | None:
             return None
         with staged_once(Path(task["result"])) as folder:
             if isinstance(case, SynthesisCase):
-                write_result(synthesize(case, settings, **request.get("amplitude", {})), folder)
+                write_result(synthesize(case, settings, store=store, **request.get("amplitude", {})), folder)
             else:
-                write_result(accumulate(case, settings, store), folder)
+                write_result(accumulate(case, settings, store, **request.get("amplitude", {})), folder)
     except (Refusal, OSError) as error:
         if {getattr(each, "errno", None) for each in (error, error.__cause__)} & {errno.ENOSPC, errno.EDQUOT}:
             return {

@@ -25,7 +25,7 @@ from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import unregistered
 from dicomnode.pipelines.result import used
-from dicomnode.pipelines.settings import AMPLITUDES, Settings
+from dicomnode.pipelines.settings import AMPLITUDES, FROM_ROUTE, Settings
 
 log = logging.getLogger(__name__)
 
@@ -131,9 +131,10 @@ class _Review:
             new = unregistered(case.course, settings, FractionStore(self.catalog.folder / "fractions"))
             request["spread"] = new if len(new) > 1 else []
         parameters = settings.of(candidate.pipeline)
+        amplitude: dict[str, Any] = {"amplitude_is": self._amplitude(route, self.cases.get(case_id))[1]}
         if candidate.pipeline == "synthesize":
-            source, revision = self._amplitude(route, self.cases.get(case_id))[1], self.amplitude.revision
-            request["amplitude"] = parameters["amplitude"] = {"amplitude_is": source, "revision": revision}
+            amplitude["revision"] = self.amplitude.revision
+        request["amplitude"] = parameters["amplitude"] = amplitude
         job_id = _short_id(case_id, [header.digest for header in case.inputs], parameters)
         return Verdict(*about, "ready", job_id=f"{case_id}-{job_id}", request=request)
 
@@ -156,7 +157,7 @@ class _Review:
         sources = {
             "set for this case": case.overrides if case else {},
             "set for the patient": vars(self.amplitude),
-            "from the route": route.settings.model_dump(),
+            FROM_ROUTE: route.settings.model_dump(),
         }
         for source, values in sources.items():
             if any(values.get(name) is not None for name in AMPLITUDES):

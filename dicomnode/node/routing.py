@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.header import Header
+from dicomnode.dicom.phases import breathing_scans
 from dicomnode.dicom.planning import doses_by_plan
 from dicomnode.dicom.values import text
 from dicomnode.node.config import Config
 from dicomnode.node.sections import Route
 from dicomnode.node.tables import Instance
+from dicomnode.pipelines.breathing_cases import series_with
 from dicomnode.pipelines.cases import Candidate
 
 
@@ -32,8 +34,10 @@ def _exported_with(candidate: Candidate, collection: Collection) -> Iterator[str
     if candidate.pipeline == "accumulate":
         yield candidate.anchor
         yield from (dose.uid for dose in doses_by_plan(collection).get(candidate.anchor, ()))
-    elif series := collection.series.get(candidate.anchor):
-        yield from (h.uid for h in collection.structure_sets() if series in collection.all_series_of(h))
+    else:
+        scans = [scan for scan in breathing_scans(collection) if scan.key == candidate.anchor]
+        own = series_with(collection, scans[0]) if scans else [collection.series.get(candidate.anchor)]
+        yield from (h.uid for h in collection.structure_sets() if set(own) & set(collection.all_series_of(h)))
 
 
 def _first(routes: Sequence[Route], calling: str, called: str, trigger: Header) -> Route | None:

@@ -27,9 +27,11 @@ from dicomnode.dose.variation import Variation
 from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
+from dicomnode.motion.cycle import Cycle
 from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.cases import AccumulationCase
 from dicomnode.pipelines.comparison import Comparison
+from dicomnode.pipelines.course_breathing import CourseBreathing
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_objects import extra_objects
 from dicomnode.pipelines.dose_scale import scale_doubt
@@ -38,7 +40,7 @@ from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import check_recalculated, read_recalculated, register_fraction
 from dicomnode.pipelines.models import load_discrepancy
 from dicomnode.pipelines.result import NOTICE, Result, digests, provenance, rounded
-from dicomnode.pipelines.settings import ADDITIONS, Progress, Settings, no_progress
+from dicomnode.pipelines.settings import ADDITIONS, BREATHING, Progress, Settings, no_progress
 from dicomnode.registration.elastic import field_grid
 from dicomnode.registration.images import Reference
 
@@ -58,7 +60,10 @@ def accumulate(
     settings: Settings,
     store: FractionStore | None = None,
     progress: Progress = no_progress,
+    cycle: Cycle | None = None,
+    amplitude_is: str = "given",
 ) -> DeliveredDose:
+    """`cycle` is a trace's. `amplitude_is` says where the settings' amplitude came from."""
     course, schedule, device = case.course, case.schedule, choose_device(settings.device)
     progress("Reading the planning set", 0.0)
     plan = read_dose(course.dose.parts).to(device)
@@ -77,6 +82,16 @@ def accumulate(
         )
     reference = Reference.of(read_ct(course.ct).to(device))
 
+    breathing = CourseBreathing.of(
+        case,
+        reference,
+        settings,
+        cycle,
+        amplitude_is,
+        store,
+        lambda done: progress("Registering the 4DCT", 0.05 * done),
+    )
+
     fractions = []
     for done, image in enumerate(course.images):
         progress(f"Registering CBCT {done + 1} of {len(course.images)}", 0.05 + 0.75 * done / len(course.images))
@@ -86,7 +101,9 @@ def accumulate(
         k: partial(read_recalculated, i.dose, schedule.planned, plan) for k, i in enumerate(course.images) if i.dose
     }
     fields, finite_range = [posterior.field(grid) for posterior in posteriors], not course.static_cloud_holds
-    accumulation = Accumulation(plan, reference.body, schedule, posteriors, fields, doses, finite_range)
+    accumulation = Accumulation(
+        plan, reference.body, schedule, posteriors, fields, doses, finite_range, breathing.daily
+    )
     ratios = {k: accumulation.recalculated_cloud(k).ratio for k in doses}
     for k, ratio in ratios.items():
         check_recalculated(course.images[k], ratio, schedule.planned)
@@ -107,20 +124,22 @@ def accumulate(
 
     warnings = [*on_scale, *dose_notes.warnings(course, schedule, cbcts)]
     table = structure_table(regions, followed, schedule, asked, comparison.dose)
-    notes = [*dose_notes.assumptions(course, schedule, table), *comparison.notes, *dose_notes.on_metrics(asked)]
-    notes += [*dose_notes.on_contours(structures), *dose_notes.on_settings(settings, structures)]
+    notes = [*dose_notes.assumptions(course, schedule, table), *breathing.notes, *comparison.notes]
+    notes += [*dose_notes.on_margins(structures if breathing.daily else []), *dose_notes.on_metrics(asked)]
+    notes += [*dose_notes.on_contours(structures), *dose_notes.on_settings(settings, structures, bool(breathing.daily))]
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
         "label": _label(schedule),
         "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
         "prescription_gy": asked.prescription_gy,
         "fractions_source": schedule.source,
         "day_to_day_mm": {"shift": rounded(variation.shift_mm), "deformation": rounded(variation.deformation_mm)},
+        "breathing": breathing.facts,
         "cbcts": cbcts,
         "structures": table,
         "notes": [*warnings, *course.notes, *notes],
     }
     extras = _extras(settings, accumulation, variation, followed)
-    written = _plans_and_doses(case, settings, followed, extras, cbcts, warnings)
+    written = _plans_and_doses(case, settings, followed, extras, cbcts, warnings, breathing)
     objects = [*(o for fraction in fractions for o in fraction.objects), *written]
     planned = Volume(accumulation.per_fraction.values * schedule.total, plan.grid)
     return DeliveredDose(summary, course.ct.first, objects, None, reference.image, planned, followed)
@@ -166,13 +185,16 @@ def _plans_and_doses(
     extras: Mapping[str, Volume],
     cbcts: Sequence[dict[str, Any]],
     warnings: Sequence[str],
+    breathing: CourseBreathing,
 ) -> Iterator[Dataset]:
     course, label, total = case.course, _label(case.schedule), case.schedule.total
     # What does not change an object must not change its UID.
-    parameters = {name: value for name, value in settings.of("accumulate").items() if name not in ADDITIONS}
-    key = fingerprint(digests(course.inputs), parameters, followed.dose.device.type)
+    parameters = {k: value for k, value in settings.of("accumulate").items() if k not in ADDITIONS | BREATHING}
+    key = fingerprint(digests(course.inputs), parameters, breathing.key, followed.dose.device.type)
     like, effective = parse(course.ct.first.path, pixels=False), course.dose.first.detail["type"] == "EFFECTIVE"
-    description = " ".join(["Holds an accumulated dose and cannot be treated.", NOTICE, *warnings])[:1024]
+    description = " ".join(["Holds an accumulated dose and cannot be treated.", NOTICE, *warnings, breathing.notes[0]])[
+        :1024
+    ]
     plan = write_plan(like, course.structure_set, course.dose.plan, total, key, label, SERIES_NUMBER, description)
     if not all(image.positioned for image in course.images):
         label += ", ideal setup assumed"

@@ -4,29 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from dicomnode.dicom.collection import Collection, check_same_patient, listing
+from dicomnode.dicom.collection import Collection, listing
 from dicomnode.dicom.course import Course, link_course, recorded_fractions
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.matches import OtherRegistration, other_registration
+from dicomnode.dicom.phases import MeasuredScan, breathing_scans
 from dicomnode.dicom.planning import recalculated_doses
 from dicomnode.dicom.recalculated import doses_by_scan, is_of_plan
 from dicomnode.dicom.records import numbered
 from dicomnode.dicom.replans import Plan, cbcts_of, check_decided, claims_on_cbcts, plans_in
-from dicomnode.dicom.series import Series
 from dicomnode.dose.schedule import Schedule, count_fractions
-from dicomnode.errors import NotApplicable, Refusal
+from dicomnode.errors import Refusal
+from dicomnode.pipelines.breathing_cases import MeasuredCase, SynthesisCase, link_measured, link_synthesis, measured_for
 from dicomnode.pipelines.settings import Pipeline, Settings
-
-
-@dataclass(frozen=True)
-class SynthesisCase:
-    ct: Series
-    structure_set: Header | None
-    notes: tuple[str, ...]
-
-    @property
-    def inputs(self) -> list[Header]:
-        return [*self.ct.images, *([self.structure_set] if self.structure_set else [])]
 
 
 @dataclass(frozen=True)
@@ -34,10 +24,12 @@ class AccumulationCase:
     course: Course
     schedule: Schedule
     other_registrations: tuple[OtherRegistration | None, ...]  # for each of the course's CBCTs
+    scan: MeasuredScan | None  # in the planning frame
 
     @property
     def inputs(self) -> list[Header]:
-        return [*self.course.inputs, *(other.header for other in self.other_registrations if other)]
+        phases = [h for s in (self.scan.series if self.scan else ()) if s is not self.course.ct for h in s.images]
+        return [*self.course.inputs, *(other.header for other in self.other_registrations if other), *phases]
 
 
 Case = SynthesisCase | AccumulationCase
@@ -46,7 +38,7 @@ Case = SynthesisCase | AccumulationCase
 @dataclass(frozen=True)
 class Candidate:
     pipeline: Pipeline
-    anchor: str  # the UID of the CT series or of the plan; the same however much else arrives
+    anchor: str  # the UID of the CT series or of the plan, or a 4DCT's key; the same however much else arrives
     subject: str
     trigger: Header  # the object that routes are matched against
     orphaned: str = ""  # why it cannot run, for an object that links to nothing
@@ -58,7 +50,10 @@ class Candidate:
 
 
 def candidates(collection: Collection) -> list[Candidate]:
-    found = [Candidate("synthesize", ct.uid, ct.name, ct.first) for ct in collection.cts()]
+    scans = breathing_scans(collection)
+    found = [Candidate("synthesize", scan.key, scan.subject, scan.series[0].first) for scan in scans]
+    single = [ct for ct in collection.cts() if not any(ct in scan.series for scan in scans)]
+    found += [Candidate("synthesize", ct.uid, ct.name, ct.first) for ct in single]
     for header in collection.structure_sets():
         if _is_orphan(collection, header):
             found.append(Candidate("synthesize", header.uid, header.name, header, _no_ct(header)))
@@ -87,9 +82,11 @@ def candidates(collection: Collection) -> list[Candidate]:
 
 
 def link(collection: Collection, pipeline: Pipeline, anchor: str, settings: Settings) -> Case:
-    if pipeline == "synthesize":
+    if pipeline == "accumulate":
+        return link_accumulation(collection, anchor, settings)
+    if anchor in collection.series:
         return link_synthesis(collection, collection.series[anchor], settings)
-    return link_accumulation(collection, anchor, settings)
+    return link_measured(collection, next(scan for scan in breathing_scans(collection) if scan.key == anchor), settings)
 
 
 def only_case(collection: Collection, pipeline: Pipeline, settings: Settings, plan: str | None = None) -> Case:
@@ -115,24 +112,16 @@ def only_case(collection: Collection, pipeline: Pipeline, settings: Settings, pl
             raise Refusal(candidate.orphaned)
     if pipeline == "accumulate":
         return link_accumulation(collection, _only_plan(collection, plan).anchor, settings)
+    measured = [candidate for candidate in runnable if candidate.anchor not in collection.series]
+    if len(measured) == 1:
+        case = measured[0].link(collection, settings)
+        assert isinstance(case, MeasuredCase)
+        beside = [s for s in collection.cts() if s.frame == case.scan.frame or s is case.static]
+        if all(series in beside for series in collection.cts()):
+            return case
     if len(runnable) > 1:
         raise Refusal(f"The input has {len(found)} CT series: {', '.join(c.subject for c in found)}. Give only one.")
     return runnable[0].link(collection, settings)
-
-
-def link_synthesis(collection: Collection, ct: Series, settings: Settings) -> SynthesisCase:
-    if ct.is_projection:
-        raise NotApplicable(f"{ct.name} is an average or a MIP, which already holds the motion. Give a static CT.")
-    phases = {other.phase_percent for other in collection.cts() if other.frame == ct.frame} - {None}
-    if ct.phase_percent is not None and len(phases) > 1:
-        raise NotApplicable(f"{ct.name} is one of {len(phases)} phases of a measured 4DCT, so none is synthesised.")
-    structure_set = collection.structure_set_on(ct)
-    listed = structure_set.detail["images"] if structure_set else []
-    notes = collection.check_whole(ct, listed, structure_set, settings.waivers)
-    case = SynthesisCase(ct, structure_set, ())
-    notes += check_same_patient(case.inputs)
-    collection.check_undisputed(case.inputs, settings.waivers)
-    return SynthesisCase(ct, structure_set, tuple(notes))
 
 
 def link_accumulation(collection: Collection, anchor: str, settings: Settings) -> AccumulationCase:
@@ -160,6 +149,8 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
         )
         course = replace(course, notes=(note, *course.notes))
     others = tuple(other_registration(collection, image.series, course.ct) for image in course.images)
+    scan, on_scan = measured_for(collection, course.ct, settings)
+    course = replace(course, notes=(*course.notes, *on_scan))
     days = [image.day for image in course.images]
     schedule = count_fractions(planned, days, settings.delivered, recorded, settings.spread_evenly)
     if recorded and schedule.delivered != max(recorded):
@@ -180,8 +171,8 @@ def link_accumulation(collection: Collection, anchor: str, settings: Settings) -
             "If there were two a day, send the treatment records or give --spread-evenly."
         )
     else:
-        return AccumulationCase(course, schedule, others)
-    return AccumulationCase(replace(course, notes=(note, *course.notes)), schedule, others)
+        return AccumulationCase(course, schedule, others, scan)
+    return AccumulationCase(replace(course, notes=(note, *course.notes)), schedule, others, scan)
 
 
 def _only_plan(collection: Collection, wanted: str | None) -> Plan:

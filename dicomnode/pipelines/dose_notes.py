@@ -1,5 +1,6 @@
 """What the reader of a delivered dose must be told."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -78,6 +79,15 @@ def on_metrics(asked: Asked) -> Iterator[str]:
         yield f"The plan states no single prescription, so {relative} is unknown. Give --prescription-gy."
 
 
+def on_margins(structures: Sequence[Structure]) -> Iterator[str]:
+    wide = [f"'{s.name}'" for s in structures if s.kind == "ITV" or re.match(r"i[gc]?tv|ptv", s.name, re.IGNORECASE)]
+    if wide:
+        yield (
+            f"The margins of {', '.join(wide)} are there for motion, which their doses with breathing count a second "
+            "time. Judge the coverage with breathing by the GTV or CTV, and theirs without it."
+        )
+
+
 def on_contours(structures: Sequence[Structure]) -> Iterator[str]:
     def skips(structure: Structure) -> bool:
         lone = sum(len(run.planes) == 1 for run in structure.runs())
@@ -92,7 +102,7 @@ def on_contours(structures: Sequence[Structure]) -> Iterator[str]:
         )
 
 
-def on_settings(settings: Settings, structures: Sequence[Structure]) -> Iterator[str]:
+def on_settings(settings: Settings, structures: Sequence[Structure], breathes: bool) -> Iterator[str]:
     for pattern in settings.alpha_beta:
         if not any(radiobiology.names(pattern, structure) for structure in structures):
             known = ", ".join(structure.name for structure in structures)
@@ -106,5 +116,5 @@ def on_settings(settings: Settings, structures: Sequence[Structure]) -> Iterator
     status = f"not calibrated with {' and '.join(unusual)}" if unusual else "calibrated on simulations, not on patients"
     yield (
         f"The intervals are {status}. They do not include errors of the contours or the dose calculation, or motion "
-        "during a fraction."
+        f"during a fraction{' other than breathing' * breathes}."
     )

@@ -1,4 +1,4 @@
-"""Finished registrations kept on disk, so that a new CBCT costs one registration."""
+"""Finished registrations kept on disk, so that a new CBCT costs one registration and a 4DCT's are made once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from pydicom import Dataset
 
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.staging import save_object, staged_once
 from dicomnode.registration.mesh import Mesh
@@ -24,6 +24,13 @@ from dicomnode.registration.posterior import Posterior
 class Fraction:
     posterior: Posterior
     objects: list[Dataset] | list[Path]
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class PhaseField:
+    field: DisplacementField
+    registration: Dataset | Path
     facts: dict[str, Any]
 
 
@@ -72,3 +79,19 @@ class FractionStore:
             RigidTransform(np.array(described["matrix"]), planning, scan),
         )
         return Fraction(posterior, sorted(entry.glob("*/*.dcm")), described["facts"])
+
+    def put_phase(self, key: str, phase: PhaseField) -> None:
+        grid = phase.field.grid
+        described = {"facts": phase.facts, "nodes": [axis.tolist() for axis in grid.axes], "frame": grid.frame}
+        with staged_once(self.folder / key) as entry:
+            safetensors.torch.save_file({"vectors": phase.field.vectors.contiguous()}, entry / "field.safetensors")
+            (entry / "phase.json").write_text(json.dumps(described))
+            save_object(phase.registration, entry)  # which also tells retention whose this is
+
+    def get_phase(self, key: str, device: torch.device) -> PhaseField:
+        entry = self.folder / key
+        described = json.loads((entry / "phase.json").read_text())
+        x, y, z = map(np.array, described["nodes"])
+        vectors = safetensors.torch.load_file(entry / "field.safetensors", str(device))["vectors"]
+        field = DisplacementField(vectors, Grid(x, y, z, described["frame"]), described["frame"])
+        return PhaseField(field, next(entry.glob("*/*.dcm")), described["facts"])

@@ -8,6 +8,7 @@ from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.inputs import Inputs
 from dicomnode.errors import Refusal
+from dicomnode.pipelines.breathing_cases import MeasuredCase
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
 from dicomnode.pipelines.descriptions import about_object, about_series
 from dicomnode.pipelines.settings import Settings
@@ -70,7 +71,11 @@ def _case(collection: Collection, candidate: Candidate, settings: Settings) -> d
         state, reason = refusal.state, str(refusal)
     else:
         state, reason = "ready", "Runs if the CT holds both lungs from apex to dome."
-        if isinstance(case, AccumulationCase):
+        if isinstance(case, MeasuredCase):
+            reason = f"Measured, so nothing is synthesised. The planning anatomy is {case.ct.name}."
+        if not isinstance(case, AccumulationCase):
+            reason += "".join(f" 4D dose of {(dose.plan or dose.first).name}." for dose in case.doses)
+        else:
             schedule = case.schedule
             delivered = schedule.delivered or "an unknown number"
             doses = sum(image.dose is not None for image in case.course.images)

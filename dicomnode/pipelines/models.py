@@ -61,6 +61,13 @@ def load_model(content: bytes) -> PopulationModel | Generator:
     return model
 
 
+def load_population() -> PopulationModel:
+    """The shipped one, whose patients' variation is the uncertainty of every model."""
+    model = load_model(model_bytes("population"))
+    assert isinstance(model, PopulationModel)
+    return model
+
+
 def load_discrepancy() -> Discrepancy:
     content = resources.files("dicomnode.models").joinpath("discrepancy.safetensors").read_bytes()
     return Discrepancy(**safetensors.torch.load(content))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dicomnode.dicom.collection import Waivers
+from dicomnode.dicom.motion_management import Technique
 from dicomnode.dose.metrics import Metric
 from dicomnode.errors import Refusal
 from dicomnode.motion.training import Loss
@@ -22,7 +23,10 @@ Amplitude = Literal["diaphragm", "surface"]
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is
 AMPLITUDES = ("diaphragm_mm", "surface_mm")
 MOST_DIAPHRAGM_MM = 40
+FROM_ROUTE = "from the route"  # an amplitude's source that is no measurement of the patient
 ADDITIONS = {"extras", "metrics", "prescription_gy"}  # they add to a course's result, and change none of its objects
+BREATHING = {*AMPLITUDES, "diaphragm_per_surface", "input_state", "model", "breathing", "assume_breathing"}
+OF_DOSES = {"breathing", "assume_breathing", "metrics", "prescription_gy"}  # they change no phase of a 4DCT
 DEFAULT_MODEL = "network"
 PHASE_DESCRIPTION = "SYNTH 4D, {percent}%"
 
@@ -77,13 +81,18 @@ class Settings(Checked):
     allow_incomplete: bool = False
     accepted: tuple[str, ...] = ()
 
-    # synthesize
+    # synthesize and accumulate
     diaphragm_mm: float | None = Field(default=None, ge=0, le=MOST_DIAPHRAGM_MM)
     surface_mm: float | None = Field(default=None, ge=0)
     diaphragm_per_surface: float | None = Field(default=None, gt=0, le=50)
     input_state: InputState | None = None
-    phases: int = Field(default=10, ge=2, le=50)
     model: str = DEFAULT_MODEL
+    breathing: Technique | None = None
+    assume_breathing: Technique = "free"
+
+    # synthesize
+    phases: int = Field(default=10, ge=2, le=50)
+    confidence: int = Field(default=95, ge=50, le=99)
     targets: tuple[str, ...] = ()
     phase_description: Annotated[str, AfterValidator(_description)] = PHASE_DESCRIPTION
 
@@ -117,16 +126,8 @@ class Settings(Checked):
 
 _REGISTRATION = {"samples", "sampler", "similarity", "mesh_mm", "seed"}
 _PARAMETERS = {
-    "synthesize": {
-        *AMPLITUDES,
-        "diaphragm_per_surface",
-        "input_state",
-        "phases",
-        "model",
-        "targets",
-        "phase_description",
-    },
-    "accumulate": {"fractions", "delivered", "spread_evenly", "alpha_beta", *ADDITIONS, *_REGISTRATION},
+    "synthesize": {*BREATHING, *OF_DOSES, "phases", "targets", "phase_description", "confidence", "seed"},
+    "accumulate": {"fractions", "delivered", "spread_evenly", "alpha_beta", *ADDITIONS, *_REGISTRATION, *BREATHING},
     "register": _REGISTRATION,
     "dvh": {"metrics", "prescription_gy"},
 }

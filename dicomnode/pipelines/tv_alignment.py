@@ -28,10 +28,15 @@ ROUND_TRIP_MM = 3.0
 class TvAlignment(Aligned):
     @classmethod
     def of(
-        cls, reference: Reference, image: Volume, to_scan: RigidTransform | None, progress: Callable[[float], None]
+        cls,
+        reference: Reference,
+        image: Volume,
+        to_scan: RigidTransform | None,
+        progress: Callable[[float], None] = lambda share: None,
+        finest_mm: float = FINEST_MM,
     ) -> TvAlignment:
         scan, to_scan = positioned(reference, image, to_scan)
-        voxels = _voxels(reference, scan, to_scan)
+        voxels = _voxels(reference, scan, to_scan, finest_mm)
         there = to_scan(voxels.points(scan.image.device))
         seen, moving = Volume(scan.view.sample(there, 0.0), voxels), scan.image
         if to_scan.from_frame != to_scan.to_frame:
@@ -69,7 +74,7 @@ class TvAlignment(Aligned):
         return [dict(zip("xyz", row, strict=True)) for row in moved.tolist()]
 
 
-def _voxels(reference: Reference, scan: Scan, to_scan: RigidTransform) -> Grid:
+def _voxels(reference: Reference, scan: Scan, to_scan: RigidTransform, finest_mm: float) -> Grid:
     """Around what both images show of the patient, as finely as they and the limits allow."""
     own, coarse = reference.image.grid, reference.image.coarsened(5.0)
     # Not `reference.body`: in a small crop, the lung is not inside it.
@@ -79,7 +84,7 @@ def _voxels(reference: Reference, scan: Scan, to_scan: RigidTransform) -> Grid:
     low, high = np.max([low - 15, view[0] - 15, own.low], axis=0), np.min([high + 15, view[1] + 15, own.high], axis=0)
     if (high - low).min() < 25:
         raise Refusal("The two images have less than 25 mm in common along one axis. Check that they show one site.")
-    spacing = own.spacing.clip(FINEST_MM, COARSEST_MM)
+    spacing = own.spacing.clip(finest_mm, COARSEST_MM)
     while np.prod((high - low) / spacing) > MOST_VOXELS:
         spacing = np.maximum(spacing, 1.05 * spacing.min())
     # From a voxel's centre, so that where the spacing is the image's own, nothing is interpolated.

@@ -1,4 +1,4 @@
-"""DVH curves as a table and as one plot, from `dvh` and from `accumulate`."""
+"""DVH curves as a table and as one plot, from every pipeline that has a dose."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from dicomnode.dose.bands import CURVE
+from dicomnode.dose.bands import CURVE, Band
 from dicomnode.dose.dvh import ROUND_WIDTHS, WHOLE
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dvh import Histograms
+from dicomnode.pipelines.motion_result import MotionResult
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")  # Okabe and Ito's
 DASHED = {"tps": "in the RTDOSE", "planned": "planned"}
@@ -21,15 +22,24 @@ MOST_STEPS, MOST_PANELS = 1000, 24
 
 class Curve(NamedTuple):
     roi: str
-    kind: str  # dicomnode or tps; or planned, delivered or projected, low, high, min, max
+    kind: str  # dicomnode or tps; or planned, delivered or projected or breathing, low, high, min, max
     dose_gy: np.ndarray
     percent: np.ndarray
     whole_cc: float | None  # that is 100%
     coverage: float | None
 
 
-def curves_of(result: Histograms | DeliveredDose) -> list[Curve]:
-    return list(_of_a_dose(result) if isinstance(result, Histograms) else _of_a_course(result))
+def curves_of(result: Histograms | DeliveredDose | MotionResult) -> list[Curve]:
+    if isinstance(result, Histograms):
+        return list(_of_a_dose(result))
+    if isinstance(result, DeliveredDose):
+        word = "delivered" if result.summary["fractions"]["delivered"] else "projected"
+        bands = [("", outcome.region, outcome.bands["counted"]) for outcome in result.course.outcomes]
+    else:
+        word, several = "breathing", len(result.doses) > 1
+        bands = [(f"{k}: " * several, *pair) for k, dose in enumerate(result.doses, 1) for pair in dose.bands.items()]
+    found = (_of_a_band(plan + region.structure.name, band, word, region.coverage) for plan, region, band in bands)
+    return [curve for curves in found for curve in curves]
 
 
 def _of_a_dose(result: Histograms) -> Iterator[Curve]:
@@ -44,13 +54,10 @@ def _of_a_dose(result: Histograms) -> Iterator[Curve]:
             yield Curve(name, kind, doses, 100 * dvh.volume_at(doses) / whole, whole if in_cc else None, coverage)
 
 
-def _of_a_course(result: DeliveredDose) -> Iterator[Curve]:
-    word = "delivered" if result.summary["fractions"]["delivered"] else "projected"
-    for outcome in result.course.outcomes:
-        region, band = outcome.region, outcome.bands["counted"]
-        for key, doses in band.curves().items():
-            about = np.r_[0, doses[::-1]], np.r_[100, CURVE[::-1]], float(band.likely.volume_cc[0]), region.coverage
-            yield Curve(region.structure.name, word if key == "likely" else key, *about)
+def _of_a_band(name: str, band: Band, word: str, coverage: float) -> Iterator[Curve]:
+    for key, doses in band.curves().items():
+        about = np.r_[0, doses[::-1]], np.r_[100, CURVE[::-1]], float(band.likely.volume_cc[0]), coverage
+        yield Curve(name, word if key == "likely" else key, *about)
 
 
 def write_table(curves: Sequence[Curve], path: Path) -> None:
@@ -86,7 +93,7 @@ def plot(curves: Sequence[Curve]) -> Figure:
         keys, dashed = [], set()
         for name, colour in zip(names[number * len(COLOURS) :], COLOURS, strict=False):
             kinds = by_roi[name]
-            main = next(kinds[kind] for kind in ("dicomnode", "delivered", "projected") if kind in kinds)
+            main = next(kinds[kind] for kind in ("dicomnode", "delivered", "projected", "breathing") if kind in kinds)
             part = f" ({main.coverage:.1%} in the grid)" if (main.coverage or 0) < WHOLE else ""
             keys.append((*axes.plot(main.dose_gy, main.percent, color=colour, linewidth=1.4), f"{name[:32]}{part}"))
             for kind in DASHED.keys() & kinds.keys():

@@ -9,13 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from dicomnode.dose.bands import CURVE
-from dicomnode.dose.course import Outcome
+from dicomnode.dose.bands import CURVE, Band
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.volume import Volume
-from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.register import Registration
-from dicomnode.pipelines.synthesize import Synthesis
 
 BLUE, ORANGE = "#0072b2", "#e69f00"  # told apart with any colour vision
 # The axis that a plane cuts, and what its horizontal and vertical axes are.
@@ -65,20 +62,20 @@ class Cut:
             axes.contour(self._across, self._up, values, [level], colors=colour, linewidths=0.9, linestyles="solid")
 
 
-def dvh_band(outcome: Outcome, top_gy: float, word: str) -> str:
+def dvh_band(band: Band, top_gy: float, word: str, history: Sequence[Band] = ()) -> str:
     """Below the DVH, once there are several fractions: how the mean dose has drifted from the plan."""
-    trend = len(outcome.history) > 1
-    figure, curves = Figure(figsize=(3.6, 2.5 + 1.5 * trend)), outcome.bands["counted"].curves()
+    trend = len(history) > 1
+    figure, curves = Figure(figsize=(3.6, 2.5 + 1.5 * trend)), band.curves()
     axes = figure.add_axes((0.19, 0.49, 0.78, 0.49) if trend else (0.19, 0.19, 0.78, 0.78))
     axes.fill_betweenx(CURVE, curves["min"], curves["max"], color=ORANGE, alpha=0.3, linewidth=0, label="envelope")
     axes.fill_betweenx(CURVE, curves["low"], curves["high"], color="#8cbfdc", linewidth=0, label="95% band")
     axes.plot(np.r_[curves["likely"], 0], np.r_[CURVE, 100], color=BLUE, linewidth=1, label=word)
     axes.plot(np.r_[curves["planned"], 0], np.r_[CURVE, 100], "k--", linewidth=1, label="planned")
     axes.set(xlabel="Dose (Gy)", ylabel="Volume (%)", xlim=(0, top_gy), ylim=(0, 102))
-    high = outcome.bands["counted"].likely.mean_gy > top_gy / 2
+    high = band.likely.mean_gy > top_gy / 2
     axes.legend(fontsize=7, frameon=False, loc="lower left" if high else "upper right")
     if trend:
-        means = [band.metric("Dmean") for band in outcome.history]
+        means = [each.metric("Dmean") for each in history]
         planned, *rows = (np.array([mean[key] for mean in means]) for key in ("planned", "low", "high", "likely"))
         axes, done = figure.add_axes((0.19, 0.12, 0.78, 0.23)), np.arange(1, len(means) + 1)
         axes.fill_between(done, rows[0] - planned, rows[1] - planned, color="#8cbfdc", linewidth=0)
@@ -89,15 +86,15 @@ def dvh_band(outcome: Outcome, top_gy: float, word: str) -> str:
     return data_url(figure)
 
 
-def dose_difference(result: DeliveredDose) -> str:
-    grid = result.planned.grid
-    difference = Volume(result.course.dose.values - result.planned.values, grid)
-    hot = grid.points(result.planned.device)[result.planned.values >= 0.9 * result.planned.values.max()]
-    limit = max(float(difference.values.abs().max()) * 0.7, 0.02 * float(result.planned.values.max()), 1e-3)
-    figure, (row,) = _panels(1, 3)
+def dose_difference(ct: Volume, planned: Volume, dose: Volume) -> str:
+    grid = planned.grid
+    difference = Volume(dose.values - planned.values, grid)
+    hot = grid.points(planned.device)[planned.values >= 0.9 * planned.values.max()]
+    limit = max(float(difference.values.abs().max()) * 0.7, 0.02 * float(planned.values.max()), 1e-3)
+    figure, (row,) = panels(1, 3)
     for axes, plane in zip(row, PLANES, strict=True):
         cut = Cut(plane, hot.mean(0).cpu().numpy(), grid)
-        cut.show(axes, result.ct, -600, 600)
+        cut.show(axes, ct, -600, 600)
         image = cut.show(axes, difference, -limit, limit, "RdBu_r")
         image.set_alpha(np.nan_to_num(np.abs(cut.values(difference)) / limit * 2).clip(0, 0.85))
         axes.set_title(plane)
@@ -105,31 +102,10 @@ def dose_difference(result: DeliveredDose) -> str:
     return data_url(figure)
 
 
-def breathing_extremes(result: Synthesis) -> str:
-    breathing = result.breathing
-    grid = breathing.thorax.grid
-    if result.targets:
-        centre = result.targets[0].interior().mean(0).numpy()
-    else:
-        low, high = grid.box_of(breathing.thorax.lungs)
-        centre = low + (high - low) * [0.25, 0.6, 0.5]
-    figure, rows = _panels(2, 2)
-    for column, (name, phase) in enumerate(zip(("end-exhale", "end-inhale"), breathing.ends, strict=True)):
-        image, targets = phase.image(), phase.structures(result.targets)
-        for row, plane in zip(rows, ("Coronal", "Sagittal"), strict=True):
-            cut = Cut(plane, centre, grid)
-            cut.show(row[column], image, -1000, 400)
-            for structures, colour in ((result.envelopes, ORANGE), (targets, "#56b4e9")):
-                for structure in (s for s in structures if s.has_volume):
-                    cut.outline(row[column], structure.solid, 0.0, colour)
-            row[column].set_title(f"{plane}, {name}")
-    return data_url(figure)
-
-
 def before_and_after(result: Registration) -> str:
     alignment = result.alignment
     box, to_scan = alignment.field.grid, alignment.to_scan
-    figure, rows = _panels(2, 3)
+    figure, rows = panels(2, 3)
     for row, name, field in zip(rows, ("rigid", "deformed"), (alignment.field.scaled(0), alignment.field), strict=True):
         for axes, plane in zip(row, PLANES, strict=True):
             cut = Cut(plane, (box.low + box.high) / 2, box)
@@ -149,7 +125,7 @@ def displacement(result: Registration) -> str:
     inner = Grid.covering(low + (high - low) / 5, high - (high - low) / 5, 5.0, field.grid.frame)
     centre = inner.points().reshape(-1, 3)[int(in_patient.resampled_to(inner, 10.0).values.argmax())].numpy()
     most_mm = max(float(np.percentile(in_patient.numpy(), 99.5)), 1.0)
-    figure, (row,) = _panels(1, 3)
+    figure, (row,) = panels(1, 3)
     for axes, plane in zip(row, PLANES, strict=True):
         cut = Cut(plane, centre, field.grid)
         cut.show(axes, reference.image, -1000, 600)
@@ -160,7 +136,7 @@ def displacement(result: Registration) -> str:
     return data_url(figure)
 
 
-def _panels(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
+def panels(rows: int, columns: int) -> tuple[Figure, Sequence[Sequence[Axes]]]:
     figure = Figure(figsize=(11, 3.9 * rows), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False).tolist()
 

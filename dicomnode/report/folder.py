@@ -9,6 +9,7 @@ from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import dvh_table
 from dicomnode.pipelines.dvh import Histograms
 from dicomnode.pipelines.image_files import write_field
+from dicomnode.pipelines.motion_result import MotionResult
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.staging import save_object, write_whole
@@ -23,15 +24,13 @@ def write_result(result: Result, folder: Path) -> None:
         save_object(dataset, folder / "dicom")
     _write_summary(result.summary, folder)
     (folder / "report.html").write_text(render(result), encoding="utf-8")
-    if result.points:
-        with (folder / "points.csv").open("w", newline="") as stream:
-            table = csv.writer(stream)
-            table.writerow(result.points[0])
-            table.writerows([f"{value:.7g}" for value in row.values()] for row in result.points)
+    _write_rows(result.points, folder / "points.csv")
+    if isinstance(result, MotionResult):
+        _write_rows(result.regions, folder / "regions.csv")
     if isinstance(result, DeliveredDose):
         bands = json.dumps(dvh_table(result.course.outcomes), ensure_ascii=False, allow_nan=False)
         (folder / "dvh.json").write_text(bands + "\n", encoding="utf-8")
-    if isinstance(result, DeliveredDose | Histograms):
+    if isinstance(result, DeliveredDose | Histograms) or (isinstance(result, MotionResult) and result.doses):
         curves = dvh_curves.curves_of(result)
         dvh_curves.write_table(curves, folder / "dvh.csv")
         dvh_curves.plot(curves).savefig(folder / "dvh.png", dpi=100)
@@ -43,6 +42,14 @@ def write_card(summary: dict[str, Any], folder: Path) -> None:
     """Beside a trained model."""
     _write_summary(summary, folder)
     write_whole(folder / "model.md", f"{templates().get_template('model_card.md').render(summary=summary)}\n".encode())
+
+
+def _write_rows(rows: list[dict[str, float]] | None, path: Path) -> None:
+    if rows:
+        with path.open("w", newline="") as stream:
+            table = csv.writer(stream)
+            table.writerow(rows[0])
+            table.writerows([f"{value:.7g}" for value in row.values()] for row in rows)
 
 
 def _write_summary(summary: dict[str, Any], folder: Path) -> None:

@@ -1,0 +1,116 @@
+"""Where the planning anatomy's tissue is through one breathing cycle, whether that was predicted or measured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.transforms import DisplacementField
+from dicomnode.geometry.volume import Volume
+from dicomnode.motion.breathing import Breathing
+from dicomnode.motion.cycle import Cycle
+
+STEP_MM, INSTANTS = 3.0, (12, 40)  # the diaphragm's longest step between two instants, and the limits of their number
+GATE = 0.35  # of a breath: a sinusoid's phases from 30% to 70%
+
+
+@dataclass(frozen=True, eq=False)
+class Orbit:
+    """A state is 0 at end-exhale and 1 at end-inhale. All fields are on one grid."""
+
+    fields: tuple[DisplacementField, ...]  # from the planning anatomy to each instant
+    shares: np.ndarray  # of the time
+    states: np.ndarray
+    own_state: float  # of the planning anatomy
+    breath: DisplacementField  # the change from end-exhale to end-inhale
+
+    @classmethod
+    def predicted(cls, breathing: Breathing, cycle: Cycle, diaphragm_mm: float) -> Orbit:
+        """Finely enough in time for any dose edge, however few phases are written."""
+        count = int(np.clip(2 * np.ceil(np.pi / 2 * diaphragm_mm / STEP_MM), *INSTANTS))
+        instants = Counter(cycle.state_at(100 * k / count) for k in range(count))
+        fields = tuple(breathing.move(state).forward() for state in instants)
+        shares, states = np.array([*instants.values()]) / count, np.array([state.diaphragm for state in instants])
+        return cls(fields, shares, states, breathing.ct_state.diaphragm, breathing.breath)
+
+    @classmethod
+    def measured(cls, fields: Sequence[DisplacementField], percents: Sequence[float], body: Volume) -> Orbit:
+        """End-exhale is the phase in which the tissue lies highest, whatever its percentage says."""
+        weight = body.resampled_to(fields[0].grid).values
+        heights = [float((field.vectors[2] * weight).sum()) for field in fields]
+        exhale, inhale = (fields[int(k)].vectors for k in (np.argmax(heights), np.argmin(heights)))
+        whole = inhale - exhale
+
+        def state(vectors: Tensor | float) -> float:
+            return float(((vectors - exhale) * whole * weight).sum() / ((whole**2 * weight).sum() + 1e-9))
+
+        states = np.array([state(field.vectors) for field in fields])
+        return cls(tuple(fields), time_shares(percents), states, state(0.0), replace(fields[0], vectors=whole))
+
+    @property
+    def grid(self) -> Grid:
+        return self.breath.grid
+
+    @property
+    def mean_state(self) -> float:
+        return float(self.shares @ self.states)
+
+    @cached_property
+    def mean(self) -> DisplacementField:
+        """To the mid-position: each point's mean over time."""
+        total = torch.zeros_like(self.breath.vectors)
+        for field, share in zip(self.fields, self.shares, strict=True):
+            total.add_(field.vectors, alpha=share)
+        return replace(self.breath, vectors=total)
+
+    def at(self, points: Tensor) -> Tensor:
+        """Where (n, 3) points are, shaped (instant, n, 3)."""
+        return torch.stack([field(points) for field in self.fields])
+
+    def travel_mm(self, points: Tensor) -> Tensor:
+        """From end-exhale to end-inhale."""
+        points = points.to(self.breath.device)
+        return self.breath(points) - points
+
+    def centred(self) -> Orbit:
+        """For a planning anatomy that is the mid-position itself."""
+        fields = tuple(replace(field, vectors=field.vectors - self.mean.vectors) for field in self.fields)
+        return replace(self, fields=fields, own_state=self.mean_state)
+
+    def gated(self) -> Orbit:
+        """The part of the cycle at end-exhale or, for an anatomy that was scanned near it, at end-inhale."""
+        away = np.abs(self.states - (self.own_state > 1 - GATE))
+        kept = np.flatnonzero(away <= max(GATE, away.min()))
+        shares = self.shares[kept] / self.shares[kept].sum()
+        return replace(self, fields=tuple(self.fields[k] for k in kept), shares=shares, states=self.states[kept])
+
+    def swings(self, count: int) -> list[tuple[float, float]]:
+        """A few states, less the mean, with their shares: Gauss's rule for the time spent in each (Golub, Welsch)."""
+        swing = self.states - self.mean_state
+        count = min(count, len(np.unique(swing.round(4))))
+        polynomials = np.linalg.qr(np.sqrt(self.shares)[:, None] * np.vander(swing, count, increasing=True))[0]
+        nodes, vectors = np.linalg.eigh(polynomials.T * swing @ polynomials)
+        return list(zip(nodes.tolist(), (vectors[0] ** 2).tolist(), strict=True))
+
+
+def time_shares(percents: Sequence[float]) -> np.ndarray:
+    """Each phase stands for the time halfway to the one before and the one after."""
+    phases = np.asarray(percents, float) % 100
+    order = phases.argsort(kind="stable")
+    gaps = np.diff(phases[order], append=phases.min() + 100)
+    return np.asarray((gaps + np.roll(gaps, 1)) / 200)[order.argsort()]
+
+
+def from_mid_position(fields: Sequence[DisplacementField], percents: Sequence[float]) -> list[DisplacementField]:
+    """Fields that start at one phase, made to start at the mean anatomy, which is what an average CT shows."""
+    grid, shares = fields[0].grid, fields[0].vectors.new_tensor(time_shares(percents))
+    mean = replace(fields[0], vectors=torch.tensordot(shares, torch.stack([f.vectors for f in fields]), 1))
+    origins = mean.nearest_preimage(grid.points(mean.device))[0]
+    return [DisplacementField.from_positions(field(origins), grid, field.to_frame) for field in fields]

@@ -1,0 +1,167 @@
+"""A measured 4DCT: its structures on every phase, and its targets and doses under its own motion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydicom import Dataset
+
+from dicomnode.dicom.ct import grid_of, read_ct
+from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.phases import gating_of
+from dicomnode.dicom.rtstruct import read_structures, write_structures
+from dicomnode.dicom.series import Series
+from dicomnode.dicom.writing import fingerprint
+from dicomnode.errors import Refusal
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.transforms import DisplacementField
+from dicomnode.motion.cycle import Cycle
+from dicomnode.motion.targets import swept_by
+from dicomnode.pipelines.breathing_cases import MeasuredCase, not_compared
+from dicomnode.pipelines.commissioning import Commissioning
+from dicomnode.pipelines.devices import choose_device
+from dicomnode.pipelines.dose_4d import doses_4d
+from dicomnode.pipelines.fraction_store import FractionStore
+from dicomnode.pipelines.measured_motion import DERIVATION, Measured
+from dicomnode.pipelines.motion_result import MotionResult, followed
+from dicomnode.pipelines.result import digests, provenance
+from dicomnode.pipelines.settings import Progress, Settings
+from dicomnode.pipelines.targets import NO_TARGET, Target, blank_envelopes, occupancies, structure_table, targets_among
+from dicomnode.registration.images import Reference
+
+FIRST_SERIES_NUMBER = 4100
+LABEL = "4DCT"
+
+
+def follow_measured(
+    case: MeasuredCase,
+    settings: Settings,
+    points: np.ndarray | None,
+    progress: Progress,
+    cycle: Cycle | None,
+    amplitude_is: str,
+    store: FractionStore | None,
+) -> MotionResult:
+    """The trace, the amplitude and the model serve only the comparison with a static CT."""
+    device, scan = choose_device(settings.device), case.scan
+    progress("Reading the planning anatomy", 0.0)
+    reference, grid = Reference.of(read_ct(case.ct).to(device)), grid_of(case.ct)
+    structures = read_structures(case.structure_set, grid.z) if case.structure_set else []
+    drawn = targets_among(structures, settings.targets)
+    measured = Measured.of(
+        scan, case.ct, reference, settings.seed, store, lambda done: progress("Registering the phases", 0.7 * done)
+    )
+    orbit, motions = measured.orbit, measured.motions
+
+    progress("Sampling the motion", 0.7)
+    on_phases = [
+        structures if series is case.ct else _propagated(structures, field, grid_of(series))
+        for series, field in zip(scan.series, orbit.fields, strict=True)
+    ]
+    targets = [
+        Target.of(target, swept_by(target, orbit, swept, grid), envelope, motions, settings.confidence, grid)
+        for target, swept, envelope in zip(
+            drawn, *blank_envelopes(drawn, structures, "4dct", settings.confidence), strict=True
+        )
+    ]
+    doses, on_doses = doses_4d(case, lambda: motions, reference.body, structures, settings)
+    notes = [*(n for target in targets for n in target.notes(grid)), *case.notes, *measured.doubts(), *on_doses]
+    notes += _notes(case, settings, cycle, bool(targets))
+    commissioning = None
+    if case.static:
+        progress("Comparing with the motion model", 0.85)
+        try:
+            commissioning = Commissioning.of(measured, case.ct, case.static, drawn, settings, cycle, amplitude_is)
+        except Refusal as refusal:
+            notes.append(not_compared(case.static, refusal))
+
+    percents = [round(gating_of(series).phase_percent, 1) for series in scan.series]
+    summary = provenance("synthesize", settings.of("synthesize"), device.type, case.inputs) | {
+        **measured.facts,
+        "drawn_on": case.ct.name,
+        "phases": percents,
+        "states": (orbit.states.round(3) + 0.0).tolist(),
+        "time_shares": orbit.shares.round(4).tolist(),
+        "registrations": [found.facts | {"series": series.uid} for series, found in measured.registered.items()],
+        "structures": structure_table(structures, targets, orbit.travel_mm),
+        "doses": [dose.facts for dose in doses],
+        "comparison": commissioning and commissioning.facts,
+        "notes": notes,
+    }
+    key = fingerprint(digests(case.anatomy), settings.targets, settings.confidence, settings.seed, device.type)
+    envelopes = [roi for target in targets for roi in (target.swept, target.envelope)]
+    sets = dict(zip(scan.series, on_phases, strict=True)) | {case.ct: structures}
+
+    def objects() -> Iterator[Dataset | Path]:
+        yield from _structure_sets(sets if structures else {}, envelopes, key)
+        yield from measured.objects
+        for dose in doses:
+            yield from dose.objects(case, key, LABEL, DERIVATION, measured.registration_uids)
+        yield from occupancies(targets, case.ct, key, LABEL)
+
+    paths = regions = None
+    if points is not None:
+        start = orbit.breath.vectors.new_tensor(points)
+        paths, regions = followed(
+            start, zip(percents, orbit.states, orbit.at(start), strict=True), motions, settings.confidence
+        )
+    ends = (
+        (read_ct(scan.series[k]), [on_phases[k][structures.index(target)] for target in drawn])
+        for k in (int(orbit.states.argmin()), int(orbit.states.argmax()))
+    )
+    centre = drawn[0].interior().mean(0).numpy() if drawn else _where_it_moves(orbit.breath, reference)
+    about = regions, reference.image, centre, ends, targets, doses, commissioning
+    return MotionResult(summary, case.ct.first, objects(), paths, *about)
+
+
+def _propagated(structures: Sequence[Structure], forward: DisplacementField, image: Grid) -> list[Structure]:
+    """Couch, bolus and isocentre stay. An ROI that was whole, and moves out of the scan, gets TG-263's `~`."""
+    if not structures:
+        return []
+    nodes = Grid.covering(forward.grid.low, forward.grid.high, forward.grid.spacing / 1.5, image.frame)
+    backward = DisplacementField.from_positions(
+        forward.nearest_preimage(nodes.points(forward.device), 0.05)[0], nodes, image.frame
+    )
+    found = []
+    for roi in structures:
+        moved = roi.propagated(forward, backward, image) if roi.is_anatomy else roi.on_slices(image.z)
+        whole = (
+            roi.is_anatomy and roi.has_volume and roi.slices[0] < roi.planes[0].z <= roi.planes[-1].z < roi.slices[-1]
+        )
+        cut = whole and not image.contains(forward(forward.vectors.new_tensor(roi.vertices()))).all()
+        found.append(replace(moved, name=f"{roi.name[:63].removesuffix('~')}~") if cut else moved)
+    return found
+
+
+def _structure_sets(sets: dict[Series, list[Structure]], envelopes: Sequence[Structure], key: str) -> Iterator[Dataset]:
+    for number, (series, structures) in enumerate(sets.items()):
+        name = gating_of(series).name if series.gating and not series.is_projection else "planning CT"
+        rois = [roi.on_slices(series.z) for roi in (*structures, *envelopes)]
+        like, own_key = parse(series.first.path, pixels=False), f"{key} {number}"
+        yield write_structures(
+            rois, series.images, like, own_key, f"{LABEL}, {name}", FIRST_SERIES_NUMBER + number, DERIVATION
+        )
+
+
+def _notes(case: MeasuredCase, settings: Settings, cycle: Cycle | None, has_targets: bool) -> Iterator[str]:
+    if not has_targets:
+        yield NO_TARGET
+    if case.ct.is_projection and case.structure_set:
+        yield (
+            f"The structures are drawn on {case.ct.name}, which is taken as the mid-position. One that was drawn "
+            "around the blur of a moving target holds its motion already, and is moved once more here."
+        )
+    if cycle or settings.diaphragm_mm is not None or settings.surface_mm is not None:
+        yield "The motion is the 4DCT's own. A given amplitude or trace serves only the comparison with a static CT."
+
+
+def _where_it_moves(breath: DisplacementField, reference: Reference) -> np.ndarray:
+    weight = (breath.vectors.square().sum(0) + 1e-6) * reference.body.resampled_to(breath.grid).values
+    points = breath.grid.points(breath.device)
+    right = weight * (points[..., 0] < (points[..., 0] * weight).sum() / weight.sum())  # and not the midline
+    return np.asarray((torch.tensordot(right, points, 3) / right.sum()).cpu().numpy())

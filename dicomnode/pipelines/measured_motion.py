@@ -1,0 +1,136 @@
+"""A 4DCT's breathing, found by registering the planning anatomy to each of its phases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydicom import Dataset
+
+from dicomnode.dicom.ct import read_ct
+from dicomnode.dicom.phases import MeasuredScan, gating_of
+from dicomnode.dicom.reg import write_deformable
+from dicomnode.dicom.series import Series
+from dicomnode.dicom.writing import fingerprint
+from dicomnode.errors import Refusal
+from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.motion.anatomy import Thorax
+from dicomnode.motion.orbit import Orbit, from_mid_position
+from dicomnode.motion.population import excursion_mm
+from dicomnode.motion.samples import USUAL_SPREAD, Errors, Motions
+from dicomnode.pipelines.fraction_store import FractionStore, PhaseField
+from dicomnode.pipelines.result import digests
+from dicomnode.pipelines.tv_alignment import TvAlignment
+from dicomnode.registration.checks import LARGEST_SHIFT_MM, MOST_DISTORTED
+from dicomnode.registration.images import Reference
+
+FIRST_SERIES_NUMBER = 4400
+VOXEL_MM = 2.0
+DERIVATION = "From the motion in a measured 4DCT, by deformable registration, and not reviewed. Research use only."
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    scan: MeasuredScan
+    reference: Reference  # the planning anatomy
+    orbit: Orbit  # with an instant for each phase
+    registered: dict[Series, PhaseField]
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        scan: MeasuredScan,
+        ct: Series,
+        reference: Reference,
+        seed: int,
+        store: FractionStore | None,
+        progress: Callable[[float], None],
+    ) -> Measured:
+        """An average is too blurred to be registered, so a phase stands in and its motion is taken from the mean."""
+        start, fixed, device = ct, reference, reference.image.device
+        if ct.is_projection:
+            start = min(scan.series, key=lambda series: abs(gating_of(series).phase_percent - 50))
+            fixed = Reference.of(read_ct(start).to(device))
+        registered = {}
+        for number, series in enumerate(scan.series):
+            progress(number / len(scan.series))
+            if series is not start:
+                registered[series] = _register(start, fixed, series, number, store)
+        like = next(iter(registered.values())).field
+        still = replace(like, vectors=torch.zeros_like(like.vectors))
+        fields = [registered[s].field.resampled_to(like.grid) if s in registered else still for s in scan.series]
+        percents = [gating_of(series).phase_percent for series in scan.series]
+        fields = from_mid_position(fields, percents) if ct.is_projection else fields
+        return cls(scan, reference, Orbit.measured(fields, percents, reference.body), registered, seed)
+
+    @cached_property
+    def motions(self) -> Motions:
+        errors = Errors.of_registration(torch.Generator().manual_seed(self.seed))
+        return Motions.around(self.orbit, errors, USUAL_SPREAD, True, self.seed).from_exhale()
+
+    @cached_property
+    def lung_points(self) -> torch.Tensor | None:
+        """None where the CT does not show both lungs whole."""
+        try:
+            thorax = Thorax.of(self.reference.image)
+        except Refusal:
+            return None
+        return thorax.grid.points(self.reference.image.device)[thorax.lungs]
+
+    @property
+    def diaphragm_mm(self) -> float | None:
+        if (points := self.lung_points) is None:
+            return None
+        return round(max(excursion_mm(self.orbit.travel_mm(points)[:, 2].cpu().numpy()), 0.0), 1)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {
+            "synthetic": False,
+            "diaphragm_mm": self.diaphragm_mm,
+            "diaphragm_source": "measured in the 4DCT",
+            "amplitude_spread": USUAL_SPREAD,
+            "input_state": round(self.orbit.own_state, 3) + 0.0,
+            "input_state_source": "measured in the 4DCT",
+        }
+
+    @property
+    def objects(self) -> list[Dataset | Path]:
+        return [found.registration for found in self.registered.values()]
+
+    @property
+    def registration_uids(self) -> list[str]:
+        return [found.facts["registration_uid"] for found in self.registered.values()]
+
+    def doubts(self) -> list[str]:
+        return [
+            f"The registration of {series.name} may have failed, or the phase has artefacts: the patient as a whole "
+            f"moved {found.facts['shift_mm']:.0f} mm, and {found.facts['distorted']:.0%} of the tissue halved or "
+            "doubled. Check the contours on it."
+            for series, found in self.registered.items()
+            if found.facts["shift_mm"] > LARGEST_SHIFT_MM or found.facts["distorted"] > MOST_DISTORTED
+        ]
+
+
+def _register(start: Series, fixed: Reference, phase: Series, number: int, store: FractionStore | None) -> PhaseField:
+    device = fixed.image.device
+    key = fingerprint("phase", digests(start.images), digests(phase.images), number, device.type)
+    if store and key in store:
+        return store.get_phase(key, device)
+    identity = RigidTransform.identity(start.frame, phase.frame)
+    try:
+        found = TvAlignment.of(fixed, read_ct(phase), identity, finest_mm=VOXEL_MM)
+    except Refusal as refusal:
+        raise Refusal(f"{phase.name} (series {phase.uid}): {refusal}") from refusal
+    label = f"DEFORM 4DCT {gating_of(phase).name}"
+    registration = write_deformable(found.field, identity, start, phase, key, label, FIRST_SERIES_NUMBER + number)
+    facts = {name: found.facts[name] for name in ("correlation", "shift_mm", "distorted", "min_jacobian")}
+    result = PhaseField(found.field, registration, facts | {"registration_uid": str(registration.SOPInstanceUID)})
+    if store:
+        store.put_phase(key, result)
+    return store.get_phase(key, device) if store else result

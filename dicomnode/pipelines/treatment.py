@@ -1,0 +1,48 @@
+"""How the patient breathes while the beam is on, and who said so."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.motion_management import Technique, technique_in
+from dicomnode.dicom.series import Series
+from dicomnode.motion.samples import Motions
+from dicomnode.pipelines.settings import Settings
+
+WORDS = {
+    "free": "in free breathing",
+    "gated": "gated, with the motion that is left in a gate of 35% of a breath",
+    "breath-hold": "in breath-holds",
+    "tracked": "with beams that follow the target",
+}
+
+
+@dataclass(frozen=True)
+class Treatment:
+    technique: Technique
+    source: str
+    on_a_phase: bool  # whether the planning anatomy is of one stated state
+
+    @classmethod
+    def of(cls, ct: Series, plan: Header | None, settings: Settings, cbcts: Sequence[Series] = ()) -> Treatment:
+        assumed = settings.assume_breathing, "assumed, since no object says"
+        given = (settings.breathing, "given") if settings.breathing else None
+        on_a_phase = not ct.is_projection and bool(ct.gating or settings.input_state)
+        return cls(*(given or technique_in(ct, plan, cbcts) or assumed), on_a_phase)
+
+    @property
+    def moves(self) -> bool:
+        """Whether tissue moves through the dose."""
+        return self.technique in ("free", "gated")
+
+    @property
+    def words(self) -> str:
+        return f"The treatment is taken to be {WORDS[self.technique]} ({self.source}). If it is not, give --breathing."
+
+    def during(self, motions: Motions) -> Motions:
+        """A gated patient who was planned on no one phase is taken to be set up to the gate's mean position."""
+        if self.technique != "gated":
+            return motions
+        return motions.gated() if self.on_a_phase else motions.centred().gated().centred()
