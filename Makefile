@@ -24,8 +24,11 @@ benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.dvhs
 	$(BIN)/python -m benchmarks.sliding
 	$(BIN)/python -m benchmarks.synthesis
+	$(BIN)/python -m benchmarks.motion_regions
+	$(BIN)/python -m benchmarks.breathing_courses
 	$(BIN)/python -m benchmarks.calibration
 	$(BIN)/python -m benchmarks.samplers
+	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.faults
 

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from dicomnode.node.presence import own_gpu
 from tests import scoring
+from tests.breathing_phantom import BreathingCourse, scan
 from tests.builders import FRAME, edit
 from tests.test_learning import SMALL, write_4dct
 from tests.test_regs import OTHER, deformable_reg, linear
@@ -50,6 +52,35 @@ def test_synthesis(on_both, tmp_path):
     folders = on_both("synthesize", tmp_path / "ct", "--points", tmp_path / "points.csv")
     cpu, cuda = (scoring.table(out / "points.csv") for out in folders)
     assert cuda == pytest.approx(cpu, abs=0.05)
+
+
+def likely_and_interval(row, word):
+    return [row[key] for key in (word, "low", "high")]
+
+
+@pytest.mark.parametrize("measured", [False, True])
+def test_targets_and_4d_dose(on_both, tmp_path, measured):
+    BreathingCourse.drawn(16, 0.5, 0, 0).write(tmp_path / "input", fractions=5)
+    for percent in (0, 25, 50, 75) if measured else ():
+        scan(tmp_path / f"input/{percent}", [np.cos(np.pi * percent / 100) ** 2], 16, f"{percent}%")
+    (tmp_path / "points.csv").write_text("x,y,z\n-62,22,-15\n")
+    folders = on_both("synthesize", tmp_path / "input", "--phases", 2, "--points", tmp_path / "points.csv")
+    cpu, cuda = (json.loads((out / "summary.json").read_text()) for out in folders)
+    for read, within in (
+        (lambda s: likely_and_interval(s["structures"]["GTV"]["excursion_mm"]["z"], "likely"), 0.3),
+        (lambda s: likely_and_interval(s["doses"][0]["structures"]["GTV"]["metrics"]["Dmean"], "breathing"), 0.3),
+        (lambda s: np.cbrt(s["structures"]["GTV"]["confidence_envelope_cc"]), 0.05),
+    ):
+        assert read(cuda) == pytest.approx(read(cpu), abs=within)
+    assert (cuda["comparison"] if measured else cuda)["synthetic"]
+
+
+def test_a_breathing_course(on_both, tmp_path):
+    BreathingCourse.drawn(16, 0.2, 1, 0).write(tmp_path / "input")
+    folders = on_both("accumulate", tmp_path / "input", "--extra", "bounds", "--mesh-mm", 14)
+    cpu, cuda = (json.loads((out / "summary.json").read_text())["structures"]["GTV"] for out in folders)
+    cpu, cuda = (likely_and_interval(roi["metrics"]["Dmean"], "delivered") for roi in (cpu, cuda))
+    assert cuda == pytest.approx(cpu, rel=0.02)
 
 
 def test_total_variation(on_both, tmp_path):

@@ -22,9 +22,9 @@ GATE = re.compile(r"(?<![\w.])[2-4]0%? ?- ?[5-8]0(?!\d)")  # the phases around e
 
 def technique_in(ct: Series, plan: Header | None, cbcts: Sequence[Series] = ()) -> tuple[Technique, str] | None:
     """With what says so. A breath-hold scan comes first, since a plan calls that treatment gating too."""
-    for series in (ct, *cbcts):
-        if series.is_breath_hold and not series.gating:
-            return "breath-hold", f"the description of {series.name}"
+    for scans in ([ct], cbcts):
+        if scans and all(series.is_breath_hold and not series.gating for series in scans):
+            return "breath-hold", f"the description of {scans[0].name}"
     setups = items(parse(plan.path), "PatientSetupSequence", "MotionSynchronizationSequence") if plan else ()
     stated = {text(entry, "RespiratoryMotionCompensationTechnique") for entry in setups}
     for term, technique in IN_PLANS.items():

@@ -18,6 +18,7 @@ from dicomnode.motion.breathing import Breathing
 from dicomnode.motion.cycle import Cycle
 
 STEP_MM, INSTANTS = 3.0, (12, 40)  # the diaphragm's longest step between two instants, and the limits of their number
+SMEARS = 6
 GATE = 0.35  # of a breath: a sinusoid's phases from 30% to 70%
 
 
@@ -98,6 +99,16 @@ class Orbit:
         polynomials = np.linalg.qr(np.sqrt(self.shares)[:, None] * np.vander(swing, count, increasing=True))[0]
         nodes, vectors = np.linalg.eigh(polynomials.T * swing @ polynomials)
         return list(zip(nodes.tolist(), (vectors[0] ** 2).tolist(), strict=True))
+
+
+def smeared(image: Volume, orbit: Orbit, depth: float) -> Volume:
+    """As a slow scan shows breaths of `depth` times the orbit's, but with all tissue where it is on average."""
+    values, window = image.values.clone(), image.grid.window(*orbit.grid.bounds)
+    assert window is not None
+    values[window] = 0
+    for swing, share in orbit.swings(SMEARS):
+        values[window] += share * orbit.breath.scaled(-depth * swing).pull(image, image.grid[window]).values
+    return Volume(values, image.grid)
 
 
 def time_shares(percents: Sequence[float]) -> np.ndarray:

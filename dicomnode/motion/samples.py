@@ -1,6 +1,6 @@
 """Whole breathing motions that a patient may have, sampled around the most likely one.
 
-In a sample, the tissue at x has the whole breath V = r (W + e), where W is the most likely one, r a ratio of amplitudes
+In a sample, the tissue at x has the whole breath V = r W + e, where W is the most likely one, r a ratio of amplitudes
 and e the error of the model or the registration. In the state t it lies (t - c') V - (t - c) W from its most likely
 place, where c is the planning anatomy's most likely state and c' the sample's.
 """
@@ -24,6 +24,7 @@ USUAL_SPREAD = 0.2  # the stated prior: of the logarithm of one day's amplitude,
 MEASURED_ERROR_MM = 1.0  # and along each axis, of a breath that was registered
 WAVES, WAVE_MM = 48, 20.0  # of the error's fine part, and its correlation length
 MOST_DEVIATIONS = 3.0
+SHALLOW_MM = 5.0  # below this excursion, of which nothing is known, the error falls in proportion
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +32,14 @@ class Errors:
     """Smooth random fields, as sums of a few functions of position, so that any point can be asked for."""
 
     terms: Callable[[Tensor], Tensor]  # (n, term) of (n, 3) points
-    coefficients: Tensor  # (term, sample, 3), in mm
+    coefficients: Tensor  # (term, sample, 3)
+    size_mm: Callable[[Tensor], Tensor]  # of each sample, by its ratio of amplitudes
     mobility: tuple[Tensor, Grid] | None = None  # (3, z, y, x): 1 along an axis where tissue is free to move
 
     @classmethod
     def of_registration(cls, generator: torch.Generator) -> Errors:
         waves, coefficients = _waves(generator)
-        return cls(waves, MEASURED_ERROR_MM * coefficients)
+        return cls(waves, coefficients, lambda ratios: MEASURED_ERROR_MM * ratios)
 
     @classmethod
     def between_patients(
@@ -55,11 +57,18 @@ class Errors:
             polynomial = points.new_tensor(basis(lung_coordinates(points.cpu().numpy(), corners)))
             return torch.cat([polynomial, waves(points)], dim=1)
 
-        return cls(terms, diaphragm_mm * (1 + 1 / patients) ** 0.5 * tails * coefficients)
+        def size_mm(ratios: Tensor) -> Tensor:
+            """The variance grows in proportion to the excursion, as the fit's weights assume."""
+            depth_mm = diaphragm_mm * ratios
+            return (population.excursions_mm.mean() * depth_mm * (depth_mm / SHALLOW_MM).clamp(max=1)).sqrt()
 
-    def at(self, points: Tensor) -> Tensor:
+        return cls(terms, (1 + 1 / patients) ** 0.5 * tails * coefficients, size_mm)
+
+    def at(self, points: Tensor, ratios: Tensor) -> Tensor:
         """Shaped (point, sample, 3)."""
-        found = torch.tensordot(self.terms(points), self.coefficients.to(points.device), 1)
+        found = torch.tensordot(
+            self.terms(points), self.coefficients.to(points.device) * self.size_mm(ratios)[:, None], 1
+        )
         return found * sample(*self.mobility, points)[:, None] if self.mobility else found
 
 
@@ -112,7 +121,7 @@ class Motions:
 
     def breaths(self, points: Tensor) -> Breaths:
         likely = self.orbit.travel_mm(points)[:, None]
-        return Breaths(self, likely, self.ratios[:, None] * (likely + self.errors.at(points)))
+        return Breaths(self, likely, self.ratios[:, None] * likely + self.errors.at(points, self.ratios))
 
     def regions(self, points: Tensor, state: float, confidence: float) -> tuple[Tensor, Tensor]:
         """For each point, an ellipsoid around its most likely place that holds that share of the samples.

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from dicomnode.node.routing import route_for
 from dicomnode.node.sections import Route
 from dicomnode.node.tables import Amplitude, Case, Instance, Job, Patient, Transfer
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
+from dicomnode.pipelines.course_breathing import breathing_key
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import unregistered
 from dicomnode.pipelines.result import used
@@ -128,8 +130,10 @@ class _Review:
             "inputs": used(case.inputs),
         }
         if self.config.database and isinstance(case, AccumulationCase):
-            new = unregistered(case.course, settings, FractionStore(self.catalog.folder / "fractions"))
-            request["spread"] = new if len(new) > 1 else []
+            store = FractionStore(self.catalog.folder / "fractions")
+            with suppress(Refusal):  # of the model's file, which the job will give as its reason
+                new = unregistered(case.course, settings, breathing_key(case, settings), store)
+                request["spread"] = new if len(new) > 1 else []
         parameters = settings.of(candidate.pipeline)
         amplitude: dict[str, Any] = {"amplitude_is": self._amplitude(route, self.cases.get(case_id))[1]}
         if candidate.pipeline == "synthesize":

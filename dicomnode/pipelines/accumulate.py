@@ -95,7 +95,9 @@ def accumulate(
     fractions = []
     for done, image in enumerate(course.images):
         progress(f"Registering CBCT {done + 1} of {len(course.images)}", 0.05 + 0.75 * done / len(course.images))
-        fractions.append(register_fraction(course, image, reference, structures, settings, store))
+        fractions.append(
+            register_fraction(course, image, reference, structures, settings, store, breathing.blurred(), breathing.key)
+        )
     posteriors, grid = [fraction.posterior for fraction in fractions], field_grid(reference)
     doses = {
         k: partial(read_recalculated, i.dose, schedule.planned, plan) for k, i in enumerate(course.images) if i.dose
@@ -124,7 +126,8 @@ def accumulate(
 
     warnings = [*on_scale, *dose_notes.warnings(course, schedule, cbcts)]
     table = structure_table(regions, followed, schedule, asked, comparison.dose)
-    notes = [*dose_notes.assumptions(course, schedule, table), *breathing.notes, *comparison.notes]
+    notes = [*dose_notes.assumptions(course, schedule, table), *breathing.notes, *breathing.on_cbcts(cbcts)]
+    notes += comparison.notes
     notes += [*dose_notes.on_margins(structures if breathing.daily else []), *dose_notes.on_metrics(asked)]
     notes += [*dose_notes.on_contours(structures), *dose_notes.on_settings(settings, structures, bool(breathing.daily))]
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
@@ -149,9 +152,12 @@ def register_ahead(case: AccumulationCase, series: str, settings: Settings, stor
     """One CBCT, into the store, so that the fractions of a course can be registered side by side."""
     course = case.course
     reference = Reference.of(read_ct(course.ct).to(choose_device(settings.device)))
+    breathing = CourseBreathing.of(case, reference, settings, None, "given", store)
     for image in course.images:
         if image.series.uid == series:
-            register_fraction(course, image, reference, _anatomy(course), settings, store)
+            register_fraction(
+                course, image, reference, _anatomy(course), settings, store, breathing.blurred(), breathing.key
+            )
 
 
 def _anatomy(course: Course) -> list[Structure]:
@@ -190,7 +196,7 @@ def _plans_and_doses(
     course, label, total = case.course, _label(case.schedule), case.schedule.total
     # What does not change an object must not change its UID.
     parameters = {k: value for k, value in settings.of("accumulate").items() if k not in ADDITIONS | BREATHING}
-    key = fingerprint(digests(course.inputs), parameters, breathing.key, followed.dose.device.type)
+    key = fingerprint(digests(course.inputs), parameters, breathing.key, breathing.facts, followed.dose.device.type)
     like, effective = parse(course.ct.first.path, pixels=False), course.dose.first.detail["type"] == "EFFECTIVE"
     description = " ".join(["Holds an accumulated dose and cannot be treated.", NOTICE, *warnings, breathing.notes[0]])[
         :1024

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -93,11 +93,22 @@ class Alignment(Aligned):
         settings: Settings,
         seed: int,
         judge: Callable[[list[str]], None],
+        blurred: Iterable[tuple[float, Reference]] = (),
     ) -> Alignment:
-        """`judge` hears the doubts as they arise, and may refuse."""
+        """`judge` hears the doubts as they arise, and may refuse.
+
+        A sharp CT locks onto whichever end of the breath it shows, where a blurred scan has a sharp ghost. So the CT
+        is tried `blurred` by ever deeper breaths, for as long as it fits better.
+        """
         scan, to_scan = positioned(reference, image, to_scan)
         generator, robust = torch.Generator().manual_seed(seed), settings.similarity == "robust"
         found = ElasticRegistration.of(reference, scan, to_scan, generator, settings.mesh_mm, robust)
+        blur = 0.0
+        for depth, image_like in blurred:
+            tried = ElasticRegistration.of(image_like, scan, to_scan, generator, settings.mesh_mm, robust)
+            if tried.mode.likelihood.correlation() <= found.mode.likelihood.correlation():
+                break
+            blur, found = depth, tried
         judge(doubts := list(found.checks.doubts()))
         draws = found.draw(settings.sampler, settings.samples, generator)
         if (chains := draws.convergence) and not chains.reached():
@@ -116,6 +127,7 @@ class Alignment(Aligned):
             "rhat": chains and round(chains.rhat, 3),
             "effective_samples": chains and round(chains.effective),
             "doubts": doubts,
+            **({"breathing_blur": blur} if blur else {}),
         }
         posterior = draws.calibrated(found.likely, load_discrepancy(), generator)
         return cls(reference, scan, posterior.to_scan, found.field, facts, posterior)

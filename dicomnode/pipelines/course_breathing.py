@@ -2,34 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.dose.daily_breathing import DailyBreathing
 from dicomnode.errors import NotApplicable
 from dicomnode.motion.cycle import Cycle
+from dicomnode.motion.orbit import smeared
 from dicomnode.motion.samples import USUAL_SPREAD
 from dicomnode.pipelines.amplitude import daily_spread
 from dicomnode.pipelines.cases import AccumulationCase
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.measured_motion import Measured
+from dicomnode.pipelines.models import model_bytes
 from dicomnode.pipelines.predicted_motion import Predicted
 from dicomnode.pipelines.result import digests
-from dicomnode.pipelines.settings import Settings
+from dicomnode.pipelines.settings import AMPLITUDES, Settings
 from dicomnode.pipelines.treatment import Treatment
 from dicomnode.registration.images import Reference
+
+BLURS = (1.0, 1.8)  # the depths, over the most likely one, by which the planning CT is blurred to match a CBCT
+LEAST_BLUR_MM = 3.0
+CLEAR_BLUR_MM = 10.0  # at the diaphragm: a CBCT that does not show so much is worth a note
+
+
+def breathing_key(case: AccumulationCase, settings: Settings, cycle: Cycle | None = None) -> str:
+    """Names all that decides the most likely motion, without computing it."""
+    treatment = _treatment(case, settings)
+    if not (treatment.moves and case.course.static_cloud_holds):
+        return ""
+    if case.scan:
+        return fingerprint(treatment.technique, treatment.on_a_phase, digests(case.scan.images))
+    given = settings.model_dump(include={*AMPLITUDES, "diaphragm_per_surface", "input_state"})
+    weights = hashlib.sha256(model_bytes(settings.model)).hexdigest()
+    return fingerprint(treatment.technique, given, weights, cycle and [cycle.curve, cycle.lag_percent])
+
+
+def _treatment(case: AccumulationCase, settings: Settings) -> Treatment:
+    course = case.course
+    return Treatment.of(course.ct, course.dose.plan, settings, [image.series for image in course.images])
 
 
 @dataclass(frozen=True, eq=False)
 class CourseBreathing:
-    daily: DailyBreathing | None
+    key: str
     facts: dict[str, Any]
     notes: list[str]  # the first says what was assumed, and goes into the DICOM objects too
-    key: str = ""  # names all that changes the dose
+    daily: DailyBreathing | None = None
+    sharp: Reference | None = None  # the planning CT, if it is of one moment and moves enough to blur
+    _blurred: dict[float, Reference] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -40,14 +67,17 @@ class CourseBreathing:
         cycle: Cycle | None,
         amplitude_is: str,
         store: FractionStore | None,
-        progress: Callable[[float], None],
+        progress: Callable[[float], None] = lambda done: None,
     ) -> CourseBreathing:
-        course = case.course
-        treatment = Treatment.of(course.ct, course.dose.plan, settings, [image.series for image in course.images])
-        facts: dict[str, Any] = {"included": False, "treatment": treatment.technique, "treatment_source": treatment.source}
+        course, treatment, key = case.course, _treatment(case, settings), breathing_key(case, settings, cycle)
+        facts: dict[str, Any] = {
+            "included": False,
+            "treatment": treatment.technique,
+            "treatment_source": treatment.source,
+        }
 
         def left_out(why: str) -> CourseBreathing:
-            return cls(None, facts, [f"Breathing is not included. {why}"], why)
+            return cls(key, facts, [f"Breathing is not included. {why}"])
 
         if not treatment.moves:
             return left_out(treatment.words)
@@ -55,14 +85,13 @@ class CourseBreathing:
             return left_out("Moving tissue through a fixed dose holds only for physical photon dose.")
         if case.scan:
             found: Measured | Predicted = Measured.of(case.scan, course.ct, reference, settings.seed, store, progress)
-            spread, parts = USUAL_SPREAD, digests(case.scan.images)
-            source = "as measured in the 4DCT, whatever amplitude or trace was given"
+            spread, source = USUAL_SPREAD, "as measured in the 4DCT, which comes before any given amplitude or trace"
         else:
             try:
                 found = Predicted.of(course.ct, reference.image, settings, cycle, amplitude_is)
             except NotApplicable:
                 return left_out("The planning CT does not show both lungs whole, and has no measured 4DCT.")
-            spread, parts = daily_spread(found.cycle), [found.digest, found.derivation, *map(str, found.cycle.curve)]
+            spread = daily_spread(found.cycle)
             source = (
                 f"as predicted by the model {found.name} and not measured, with a diaphragm excursion of "
                 f"{found.diaphragm_mm:g} mm ({found.amplitude.source})"
@@ -71,9 +100,31 @@ class CourseBreathing:
         daily = DailyBreathing.of(motions, spread, case.schedule.planned, generator.manual_seed(settings.seed + 1))
         notes = [
             f"Breathing is included, {source}. {treatment.words}",
-            "The CBCTs are taken as blurred over the cycle: they give each day's mid-position, and only the swing "
+            "The CBCTs are taken in the same way of breathing: they give each day's mid-position, and only the swing "
             "about it is added. There is no interplay between the motion and the delivery.",
             *found.doubts(),
         ]
-        facts |= {"included": True, **found.facts, "daily_spread": spread}
-        return cls(daily, facts, notes, fingerprint(facts, parts))
+        swing_mm = float(motions.orbit.breath.vectors.abs().max()) * np.ptp(motions.orbit.states)
+        sharp = reference if swing_mm > LEAST_BLUR_MM and not course.ct.is_projection else None
+        return cls(key, facts | {"included": True, **found.facts, "daily_spread": spread}, notes, daily, sharp)
+
+    def blurred(self) -> Iterator[tuple[float, Reference]]:
+        """Each is made when a registration first asks for it."""
+        for depth in BLURS:
+            if self.sharp and self.daily:
+                if depth not in self._blurred:
+                    image = smeared(self.sharp.image, self.daily.motions.orbit, depth)
+                    self._blurred[depth] = replace(self.sharp, image=image)
+                yield depth, self._blurred[depth]
+
+    def on_cbcts(self, cbcts: Sequence[dict[str, Any]]) -> Iterator[str]:
+        """Where their blur speaks against what was assumed."""
+        blur = np.median([cbct.get("breathing_blur", 0) for cbct in cbcts])
+        if blur == BLURS[-1]:
+            yield "The CBCTs are more blurred than this breathing would make them. The patient may breathe more deeply."
+        is_clear = self.facts["treatment"] == "free" and (self.facts.get("diaphragm_mm") or 0) >= CLEAR_BLUR_MM
+        if self.sharp and is_clear and not blur:
+            yield (
+                "The CBCTs are sharper than this breathing would make them. Check the amplitude, and whether the "
+                "patient is gated or holds their breath."
+            )

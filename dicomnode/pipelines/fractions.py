@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from dicomnode.dicom.cbcts import DailyImage
@@ -33,10 +33,12 @@ def register_fraction(
     structures: Sequence[Structure],
     settings: Settings,
     store: FractionStore | None,
+    blurred: Iterable[tuple[float, Reference]],
+    breathing_key: str,
 ) -> Fraction:
     """Depends on no other CBCT, so neither the order of arrival nor a later one can change it."""
     device, frames = reference.image.device, (course.ct.frame, image.series.frame)
-    key, judge = _key(course, image, settings, device.type), partial(_judge, image, settings)
+    key, judge = _key(course, image, settings, breathing_key, device.type), partial(_judge, image, settings)
     try:
         if store and key in store:
             fraction = store.get(key, device)
@@ -48,7 +50,7 @@ def register_fraction(
         elif image.positioned:
             to_scan, position = RigidTransform.identity(*frames), "already in the planning frame"
         seed = settings.seed * 2**20 + image.day.toordinal()
-        alignment = Alignment.of(reference, read_ct(image.series), to_scan, settings, seed, judge)
+        alignment = Alignment.of(reference, read_ct(image.series), to_scan, settings, seed, judge, blurred)
         moved = alignment.propagate(structures)
     except Refusal as refusal:
         raise Refusal(f"{image.series.name} (series {image.series.uid}): {refusal}", refusal.waiver) from refusal
@@ -61,15 +63,18 @@ def register_fraction(
     return store.get(key, device)
 
 
-def unregistered(course: Course, settings: Settings, store: FractionStore) -> list[str]:
+def unregistered(course: Course, settings: Settings, breathing_key: str, store: FractionStore) -> list[str]:
     """The series of the CBCTs that no kind of device has registered."""
-    keys = {i.series.uid: [_key(course, i, settings, device) for device in ("cpu", "cuda")] for i in course.images}
+    keys = {
+        i.series.uid: [_key(course, i, settings, breathing_key, device) for device in ("cpu", "cuda")]
+        for i in course.images
+    }
     return [series for series in keys if not any(key in store for key in keys[series])]
 
 
-def _key(course: Course, image: DailyImage, settings: Settings, device: str) -> str:
+def _key(course: Course, image: DailyImage, settings: Settings, breathing_key: str, device: str) -> str:
     inputs = [*course.ct.images, course.structure_set, *image.inputs]
-    return fingerprint(digests(inputs), settings.of("register"), device)
+    return fingerprint(digests(inputs), settings.of("register"), breathing_key, device)
 
 
 def _judge(image: DailyImage, settings: Settings, doubts: list[str]) -> None:
