@@ -9,6 +9,7 @@ from benchmarks.running import dicomnode
 from tests import motion_scoring
 from tests.motion_scoring import Regions
 from tests.real_data import unpacked
+from tests.scoring import mean_distance, table
 
 
 def row(name: str, patients: list[Regions]) -> None:
@@ -38,6 +39,16 @@ def main() -> None:
                 start = "--input-state", "exhale", "--points", popi / "landmarks/60.csv", "--model", model
                 dicomnode("synthesize", popi / "60", *start, *options, "--phases", 2, "--out", folder)
                 row(f"POPI, `{model}`; amplitude {name}", [motion_scoring.popi_regions(Path(folder))])
+    with tempfile.TemporaryDirectory() as folder:
+        dicomnode("synthesize", *popi.glob("?0"), "--points", popi / "landmarks/50.csv", "--out", folder)
+        paths = table(Path(folder, "points.csv"))
+        row("POPI as measured, from 50%", [motion_scoring.popi_regions(Path(folder), 50, 10)])
+    marks = {phase: table(popi / f"landmarks/{phase:02d}.csv") for phase in range(0, 100, 10)}
+    errors = [mean_distance(paths[paths[:, 0] == phase, 1:], true) for phase, true in marks.items() if phase != 50]
+    found, true = (
+        np.ptp(np.reshape(each, (10, -1, 3))[..., 2], axis=0).mean() for each in (paths[:, 1:], [*marks.values()])
+    )
+    print(f"\nPOPI as measured: mean error {np.mean(errors):.2f} mm; excursion along z {found:.1f} mm of {true:.1f}")
 
 
 if __name__ == "__main__":

@@ -84,16 +84,20 @@ class BreathingCourse:
         radius = np.linalg.norm(np.stack([x, y, z], axis=-1) - self.centre, axis=-1)
         return PRESCRIPTION_GY * (0.1 + 0.9 * expit((TUMOUR_RADIUS_MM + 8 - radius) / 2.5))
 
-    def write(self, folder, fractions=None, **patient):
+    def write(self, folder, **patient):
+        ct = self.write_planning(folder, len(self.ratios), **patient)
+        for day, (shift, ratio) in enumerate(zip(self.shifts_mm, self.ratios, strict=True)):
+            self._write_cbct(folder / f"day_{day}", ct, day, shift, ratio, patient)
+
+    def write_planning(self, folder, fractions, **patient):
         shown, label = (states(6), "Thorax AVG") if self.state is None else ([self.state], "Thorax")
         ct = scan(folder / "ct", shown, self.depth_mm, label, **patient)
         rois = [("GTV", ball(self.centre))]
         structures = builders.structure_set(folder / "rtstruct.dcm", rois, ct, {"GTV": "GTV"}, **patient)
-        plan = builders.plan(folder / "rtplan.dcm", structures, fractions or len(self.ratios), **patient)
+        plan = builders.plan(folder / "rtplan.dcm", structures, fractions, **patient)
         grid = {"size": (70, 100), "spacing": (2.5, 2.5)}
         builders.dose(folder / "rtdose.dcm", self.gray, np.arange(-75, 46, 2.5), plan, **grid | patient)
-        for day, (shift, ratio) in enumerate(zip(self.shifts_mm, self.ratios, strict=True)):
-            self._write_cbct(folder / f"day_{day}", ct, day, shift, ratio, patient)
+        return ct
 
     def _write_cbct(self, folder, ct, day, shift, ratio, patient):
         to_planning, rng = np.eye(4), np.random.default_rng(day)

@@ -21,9 +21,11 @@ SLOWEST = [
     "test_node",
     "test_faults",
     "test_install",
+    "test_breathing_course",
     "test_course_with_dcmtk",
     "test_learning",
     "test_lung_with_orthanc",
+    "test_measured",
 ]
 
 

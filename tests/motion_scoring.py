@@ -44,12 +44,12 @@ class Regions:
         return np.linalg.norm(self.true - self.start, axis=1)
 
 
-def popi_regions(result):
-    """Of a result that followed the landmarks of the 60% phase."""
+def popi_regions(result, start=60, end_inhale=0):
+    """Of a result that followed the landmarks of one phase."""
     rows, marks = table(result / "regions.csv"), unpacked("popi") / "landmarks"
-    rows = rows[rows[:, 0] == 0]
+    rows = rows[rows[:, 0] == end_inhale]
     matrices = rows[:, [4, 5, 6, 5, 7, 8, 6, 8, 9]].reshape(-1, 3, 3) * rows[:, 10, None, None]
-    return Regions(table(marks / "60.csv"), table(marks / "10.csv"), rows[:, 1:4], matrices)
+    return Regions(table(marks / f"{start}.csv"), table(marks / "10.csv"), rows[:, 1:4], matrices)
 
 
 def left_out_patients(told, points=1000):

@@ -60,7 +60,7 @@ def likely_and_interval(row, word):
 
 @pytest.mark.parametrize("measured", [False, True])
 def test_targets_and_4d_dose(on_both, tmp_path, measured):
-    BreathingCourse.drawn(16, 0.5, 0, 0).write(tmp_path / "input", fractions=5)
+    BreathingCourse.drawn(16, 0.5, 0, 0).write_planning(tmp_path / "input", 5)
     for percent in (0, 25, 50, 75) if measured else ():
         scan(tmp_path / f"input/{percent}", [np.cos(np.pi * percent / 100) ** 2], 16, f"{percent}%")
     (tmp_path / "points.csv").write_text("x,y,z\n-62,22,-15\n")

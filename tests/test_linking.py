@@ -250,13 +250,13 @@ def test_an_average_or_a_mip_is_not_synthesised(course, description):
 
 
 def test_inspect_says_what_would_run_and_what_is_missing(cli, course):
-    for phase in (0, 30, 60):
+    for phase in (0, 33, 67):
         frame = uid.generate_uid(entropy_srcs=["4DCT"])
         builders.ct(
             course.folder / f"{phase}", limb, [0, 3], SeriesDescription=f"T={phase}%", FrameOfReferenceUID=frame
         )
     cases = cli("inspect", course.folder, "--json").json["cases"]
-    assert sorted(case["state"] for case in cases) == ["ready", "skipped", "skipped", "skipped", "waiting"]
+    assert sorted(case["state"] for case in cases) == ["ready", "ready", "waiting"]
     assert "No CBCT links to this plan" in cases[-1]["reason"]
     course.add_cbct()
     assert "1 of 30 fractions delivered" in cli("inspect", course.folder).out

@@ -48,10 +48,10 @@ class Track:
 
 
 class Reach:
-    """A target on a grid that holds every sampled motion of it."""
+    """A target on a grid that holds its envelope."""
 
-    def __init__(self, target: Structure, motions: Motions) -> None:
-        self._target, self._motions, device = target, motions, motions.ratios.device
+    def __init__(self, target: Structure, motions: Motions, confidence: float) -> None:
+        self._target, self._motions, self._confidence, device = target, motions, confidence, motions.ratios.device
         contours = motions.ratios.new_tensor(target.vertices())
         self._points = torch.cat([_some(target.interior().to(device)), _some(contours)])
         self._breaths, self._likely = motions.breaths(self._points), motions.orbit.at(self._points)
@@ -61,10 +61,19 @@ class Reach:
         self._deviations = torch.stack(pooled).cpu().numpy()
         self._spreads = np.sqrt((self._deviations**2).mean(1))
         swept = motions.orbit.at(contours).cpu().numpy()
-        margin = 5 * self._spreads + 4 + max(np.diff(target.slices).max(), 0)
+        scales = motions.ratios.new_tensor(np.hypot(self._spreads, FINEST_MM / 2))
+        strays = [
+            (self._breaths.deviations(t) / scale).norm(dim=-1)
+            for t, scale in zip(motions.orbit.states, scales, strict=True)
+        ]
+        margin = (self._level(strays) * scales).cpu().numpy() + 3 + np.diff(target.slices).max()
         low, high = (swept.min(1) - margin).min(0), (swept.max(1) + margin).max(0)
         self._step = max(FINEST_MM, float(np.cbrt(np.prod(high - low) / MOST_VOXELS)))
         self.grid = Grid.covering(low, high, self._step, target.frame)
+
+    def _level(self, scores: list[Tensor]) -> Tensor:
+        """Below which a sample stays, at all points and all instants, with the confidence. Each is (point, sample)."""
+        return torch.stack([each.amax(0) for each in scores]).amax(0).quantile(self._confidence)
 
     @cached_property
     def _masks(self) -> list[np.ndarray]:
@@ -89,8 +98,8 @@ class Reach:
         near = (image.z >= self.grid.z[0]) & (image.z <= self.grid.z[-1])
         return Grid(self.grid.x, self.grid.y, image.z[near], image.frame)
 
-    def envelope(self, named: Structure, confidence: float, image: Grid) -> Structure:
-        """On the image's slices. It holds the whole target, all through the cycle, in that share of the samples.
+    def envelope(self, named: Structure, image: Grid) -> Structure:
+        """On the image's slices. It holds the whole target, all through the cycle, with the confidence.
 
         Its shape is the most likely sweep, widened at each instant and along each axis by the samples' spread there.
         Its size is counted from the samples, at points of the target.
@@ -100,10 +109,10 @@ class Reach:
             np.minimum(distance, ndimage.distance_transform_edt(~mask, self._step / spread[::-1]), out=distance)
         score = Volume.from_numpy(ndimage.gaussian_filter(distance, 0.7), self.grid, self._points.device)
         furthest = [
-            score.sample(likely[:, None] + self._breaths.deviations(state)).amax(0)
+            score.sample(likely[:, None] + self._breaths.deviations(state))
             for likely, state in zip(self._likely, self._motions.orbit.states, strict=True)
         ]
-        level = torch.stack(furthest).amax(0).quantile(confidence).maximum(score.sample(self._likely).max())
+        level = self._level(furthest).maximum(score.sample(self._likely).max())
         on_slices = score.resampled_to(self._on_slices(image))
         return named.outlining(Volume(level - on_slices.values, on_slices.grid), 0.0, image.z)
 

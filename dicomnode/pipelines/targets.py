@@ -64,9 +64,8 @@ class Target:
     def of(
         cls, structure: Structure, swept: Structure, blank: Structure, motions: Motions, confidence: int, image: Grid
     ) -> Target:
-        reach = Reach(structure, motions)
-        envelope = reach.envelope(blank, confidence / 100, image)
-        return cls(structure, swept, envelope, reach.occupancy(image), Track.of(structure, motions))
+        reach = Reach(structure, motions, confidence / 100)
+        return cls(structure, swept, reach.envelope(blank, image), reach.occupancy(image), Track.of(structure, motions))
 
     @property
     def facts(self) -> dict[str, Any]:
