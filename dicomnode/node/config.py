@@ -137,7 +137,7 @@ def load_config(path: Path | None, send_to: list[str] | None = None, **options: 
     for number, route in enumerate(config.routes, 1):
         # [routes.settings] belongs to the route above it, which may not be the one that was meant.
         (other,) = set(get_args(Pipeline)) - {route.pipeline}
-        changed = route.settings.model_dump(exclude_defaults=True).keys() - {"seed"}
+        changed = route.settings.model_dump(exclude_defaults=True).keys() - route.settings.of(route.pipeline).keys()
         if idle := changed & route.settings.of(other).keys():
             raise Refusal(
                 f"The configuration is not valid. routes #{number}: {min(idle)} has no effect on {route.pipeline}. "
