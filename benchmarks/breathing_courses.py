@@ -52,6 +52,9 @@ def main() -> None:
                     cells += [f"{true:.2f}", f"{row['delivered']:.2f} ({row['low']:.2f} to {row['high']:.2f}){missed}"]
                     cells.append(f"{roi['split'][name]['breathing_share']:.0%}")
                 print(f"| {' | '.join(cells)} |", flush=True)
+    still = BreathingCourse(0, None, np.zeros((1, 3)), np.ones(1)).truth()
+    print("\nThe plan's own DVH, from its grid, less the formula's:")
+    print(*(f"{name} {roi['metrics'][name]['planned'] - true:.2f} Gy" for name, true in still.items()))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from dicomnode.dicom.ct import read_ct
 from dicomnode.node.config import Config
 from dicomnode.node.daemon import running
 from dicomnode.pipelines.cases import only_case
-from dicomnode.pipelines.course_breathing import CourseBreathing, breathing_key
+from dicomnode.pipelines.course_breathing import CourseBreathing
 from dicomnode.pipelines.settings import Settings
+from dicomnode.registration.images import Reference
 from tests import builders, stand_in
-from tests.breathing_phantom import BreathingCourse
+from tests.breathing_phantom import BreathingCourse, add_swinging_limb
 from tests.builders import PATIENT_ID, collect, edit, limb
 from tests.scoring import objects_in
 
@@ -43,30 +45,40 @@ def test_through_the_node_the_tumours_true_dose_is_in_the_intervals(cli, node, t
     assert all(("breathing_blur" in cbct) == (state is not None) for cbct in breathing["cbcts"])
 
 
-def test_a_course_without_lungs_says_that_it_has_no_breathing(accumulate, course):
+def breathing_of(course, **settings):
+    case = only_case(collect(course.folder), "accumulate", Settings(**settings))
+    return CourseBreathing.of(case, Reference.of(read_ct(case.course.ct)), Settings(**settings), None, "given", None)
+
+
+@pytest.mark.parametrize(
+    ("label", "why"),
+    [("Limb", "needs a planning CT with both lungs"), ("Limb DIBH", "in breath-holds"), ("MIP", "hold their motion")],
+)
+def test_a_course_that_has_no_breathing_says_why_and_no_amplitude_changes_it(course, label, why):
     course.add_cbct()
-    summary = accumulate("--mesh-mm", 16, "--samples", 8, "--sampler", "laplace")
-    assert not summary["breathing"]["included"]
-    assert summary["structures"]["Cube"]["split"] is None
-    assert any(note.startswith("Breathing is not included") for note in summary["notes"])
+    edit(course.folder / "ct", SeriesDescription=label)
+    found = breathing_of(course, surface_mm=10)
+    assert (found.daily, found.key, found.facts["included"]) == (None, "", False)
+    assert why in found.notes[0]
 
 
-def test_a_breath_hold_course_has_none_and_no_amplitude_registers_it_again(course):
+@pytest.mark.parametrize(("options", "swing_mm2"), [((), 12**2 / 8), (("--breathing", "gated"), 2.0)])
+def test_a_course_breathes_as_its_4dct_shows(accumulate, course, options, swing_mm2):
+    """The limb swings 12 mm along z, in a dose that falls by z^2 / 20. A gate holds the states 0, 1/4 and 1/4."""
     course.add_cbct()
-    edit(course.folder / "ct", SeriesDescription="Thorax DIBH")
-    case = only_case(collect(course.folder), "accumulate", Settings())
-    found = CourseBreathing.of(case, None, Settings(), None, "", None)
-    assert found.daily is None
-    assert "in breath-holds (the description of CT 'Thorax DIBH')" in found.notes[0]
-    assert breathing_key(case, Settings(diaphragm_mm=5)) == found.key != breathing_key(case, Settings(breathing="free"))
+    builders.dose(course.folder / "rtdose.dcm", lambda x, y, z: 60 - z**2 / 20, range(-30, 31, 2), course.plan)
+    add_swinging_limb(course.folder, 12)
+    summary = accumulate("--mesh-mm", 16, "--samples", 8, "--sampler", "laplace", *options)
+    roi = summary["structures"]["Cube"]
+    lost_gy = 30 * (roi["split"]["Dmean"]["without_breathing"] - roi["metrics"]["Dmean"]["delivered"])
+    assert lost_gy == pytest.approx(swing_mm2 / 20, rel=0.1, abs=0.03)
+    assert summary["breathing"]["synthetic"] is False
 
 
-def test_a_course_takes_its_breathing_from_a_whole_4dct_in_the_planning_frame(course):
+def test_a_4dct_that_is_not_whole_or_misses_the_high_dose_goes_unused(course):
     course.add_cbct()
-    for percent in (0, 25, 50, 75):
-        case = only_case(collect(course.folder), "accumulate", Settings())
-        assert case.scan is None
-        builders.ct(course.folder / str(percent), limb, [0, 3], SeriesDescription=f"{percent}%")
-    assert "4DCT went unused" in case.course.notes[-1]
-    case = only_case(collect(course.folder), "accumulate", Settings())
-    assert {image.uid for image in case.scan.images} <= {header.uid for header in case.inputs}
+    for percent in (0, 25, 50):
+        builders.ct(course.folder / str(percent), limb, [27, 30], SeriesDescription=f"{percent}%")
+    assert "has no phase between" in only_case(collect(course.folder), "accumulate", Settings()).course.notes[-1]
+    builders.ct(course.folder / "75", limb, [27, 30], SeriesDescription="75%")
+    assert "4DCT went unused. The 4DCT shows only" in breathing_of(course).notes[1]

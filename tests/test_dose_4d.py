@@ -116,6 +116,8 @@ def test_with_no_amplitude_it_is_the_planned_dose_of_all_sessions(planning, tmp_
         ("Thorax", "NONE", {"assume_breathing": "gated"}, "free", "RTPLAN"),
         ("Thorax", "TRACKING", {}, "tracked", "RTPLAN"),
         ("Ave 30-70%", None, {}, "gated", "description"),
+        ("Ave 80%-20%", None, {}, "gated", "description"),
+        ("Ave 2020-10-20", None, {}, "free", "assumed"),
         ("Ave 0-90%", None, {}, "free", "assumed"),
     ],
 )
@@ -126,7 +128,7 @@ def test_the_objects_say_how_the_patient_breathes_or_else_a_setting_does(
     synchronised = [item(RespiratoryMotionCompensationTechnique=in_plan)] if in_plan else []
     edit(course.folder / "rtplan.dcm", PatientSetupSequence=[item(MotionSynchronizationSequence=synchronised)])
     found = collect(course.folder)
-    treatment = Treatment.of(found.cts()[0], found.of_kind("RTPLAN")[0], Settings(**settings))
+    treatment = Treatment.of(found.cts()[0], found.of_kind("RTPLAN")[0], Settings(**settings), False)
     assert treatment.technique == technique
     assert source in treatment.source
 
@@ -141,7 +143,7 @@ def test_each_plan_on_the_ct_has_its_own_dose_and_a_part_of_one_has_none(course)
     assert len(only_case(collect(course.folder), "synthesize", Settings()).doses) == 2
     edit(course.folder / "boost.dcm", DoseSummationType="BEAM")
     case = only_case(collect(course.folder), "synthesize", Settings())
-    assert [dose.first.uid for dose in case.doses] == [course.dose.SOPInstanceUID]
+    assert [each.dose.first.uid for each in case.doses] == [course.dose.SOPInstanceUID]
     assert "no 4D dose" in case.notes[0]
 
 

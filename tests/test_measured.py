@@ -105,6 +105,44 @@ def test_a_plan_on_the_average_gets_the_measured_4d_dose_and_a_static_ct_commiss
     assert again.orbit.states == pytest.approx(result.summary["states"], abs=1e-3)
 
 
+def followed(folder):
+    return synthesize(link(folder), Settings()).summary
+
+
+def test_an_average_of_some_phases_is_their_mean_and_not_the_whole_cycles(course):
+    builders.edit(course.folder / "ct", SeriesDescription="Ave 30-70%")
+    breathing_phantom.add_swinging_limb(course.folder, 12, still_at=1 / 6)
+    summary = synthesize(link(course.folder), Settings(targets=["Cube"])).summary
+    assert summary["structures"]["Cube"]["mid_position_mm"]["z"]["likely"] == pytest.approx(
+        -12 * (1 / 2 - 1 / 6), abs=0.4
+    )
+    assert summary["doses"][0]["treatment"] == "gated"
+
+
+def test_a_target_that_the_phases_do_not_show_has_no_motion_and_no_4d_dose(course):
+    breathing_phantom.add_swinging_limb(course.folder, 4, range(0, 31, 3))
+    summary = synthesize(link(course.folder), Settings(targets=["Cube"])).summary
+    assert summary["structures"]["Cube"] == {
+        "motion_mm": dict.fromkeys("xyz"),
+        "in_4dct": pytest.approx(0.57, abs=0.03),
+    }
+    assert summary["doses"] == []
+    assert any("does not show all of 'Cube'" in note for note in summary["notes"])
+
+
+def test_each_plans_4d_dose_has_its_own_structures_and_without_motion_is_the_planned(course):
+    moved = builders.structure_set(
+        course.folder / "new.dcm", [("Cube", prism(square(5, (20, 0)), [0, 3]))], course.ct, StructureSetDate="20260301"
+    )
+    builders.edit(course.folder / "rtstruct.dcm", StructureSetDate="20260201")
+    builders.dose(
+        course.folder / "d.dcm", builders.slope, range(-30, 31, 3), builders.plan(course.folder / "p.dcm", moved, 30)
+    )
+    breathing_phantom.add_swinging_limb(course.folder, 0)
+    means = [dose["structures"]["Cube"]["metrics"]["Dmean"] for dose in followed(course.folder)["doses"]]
+    assert sorted(mean["breathing"] for mean in means) == pytest.approx([60, 70], abs=0.02)
+
+
 @pytest.fixture
 def add(tmp_path):
     def series(label, drawn=False, **attributes):

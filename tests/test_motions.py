@@ -81,14 +81,14 @@ def test_the_band_is_the_blur_of_the_shallowest_and_the_deepest_breaths():
 
 def test_a_phase_stands_for_the_time_to_its_neighbours_and_a_gate_keeps_the_time_at_exhale():
     assert time_shares([50, 100, 10, 70]) == pytest.approx([0.3, 0.2, 0.25, 0.25])
-    gated = measured(20, 0.0).gated()
+    gated = measured(20, 0.0).gated(0.0)
     assert np.sort(gated.states) == pytest.approx([0, 0.095, 0.095, 0.345, 0.345], abs=1e-3)
     assert gated.shares == pytest.approx(0.2)
 
 
 def test_end_exhale_is_found_by_the_motion_and_an_average_is_the_mid_position():
     fields = [sinking(mm) for mm in (-2, 2, 10, 2)]
-    orbit = Orbit.measured(from_mid_position(fields, [0, 25, 50, 75]), [0, 25, 50, 75], BODY)
+    orbit = Orbit.measured(from_mid_position(fields, np.ones(4)), [0, 25, 50, 75], BODY)
     assert orbit.states == pytest.approx([0, 1 / 3, 1, 1 / 3], abs=1e-4)
     assert orbit.at(torch.zeros(1, 3))[:, 0, 2].tolist() == pytest.approx([5, 1, -7, 1], abs=0.01)
     assert orbit.own_state == pytest.approx(orbit.mean_state)

@@ -1,12 +1,11 @@
 """What the objects say of how a patient breathed during treatment."""
 
-import re
 from collections.abc import Sequence
 from typing import Literal
 
 from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.series import NOT_A_PHASE, Series
+from dicomnode.dicom.series import Series
 from dicomnode.dicom.values import items, text
 
 Technique = Literal["free", "gated", "breath-hold", "tracked"]
@@ -17,7 +16,6 @@ IN_PLANS: dict[str, Technique] = {
     "GATING": "gated",
     "NONE": "free",
 }
-GATE = re.compile(r"(?<![\w.])[2-4]0%? ?- ?[5-8]0(?!\d)")  # the phases around end-exhale, as in "Ave 30-70%"
 
 
 def technique_in(ct: Series, plan: Header | None, cbcts: Sequence[Series] = ()) -> tuple[Technique, str] | None:
@@ -30,6 +28,6 @@ def technique_in(ct: Series, plan: Header | None, cbcts: Sequence[Series] = ()) 
     for term, technique in IN_PLANS.items():
         if plan and term in stated:
             return technique, plan.name
-    if ct.is_projection and GATE.search(NOT_A_PHASE.sub("", ct.first.label)):
+    if len(ct.averaged) < 100:
         return "gated", f"the description of {ct.name}"
     return None

@@ -27,6 +27,7 @@ BREATH_HOLD = re.compile(
 )
 PERCENTAGE = re.compile(r"(?<![\d.])(\d{1,3}(?:[.,]\d+)?)\s*%\s*(in(?![a-z])|ex(?![a-z]))?", re.IGNORECASE)
 PHASE_RANGE = re.compile(r"(?<![\w.])[1-9]?0%?-(100|[1-9]0)%")
+AVERAGED = re.compile(r"(?<![\d.-])([1-9]?[05])%? ?- ?(100|[1-9]?[05])(?![\d.-])")
 # Iterative reconstruction and dose reduction are given in percent too, and so is GE's range around a phase.
 NOT_A_PHASE = re.compile(r"(asir(-?v)?|ss|dose|admire|aidr)\W*\d+\s*%|\d+\s*%\s*(asir|dose)|\bPR=.*", re.IGNORECASE)
 
@@ -118,6 +119,13 @@ class Series:
         """An average, MIP or MinIP over the breathing cycle."""
         named = PROJECTION.search(f"{self.first.label} {self.first.detail['type']}")
         return bool(named or PHASE_RANGE.search(NOT_A_PHASE.sub("", self.first.label)))
+
+    @property
+    def averaged(self) -> np.ndarray:
+        """For a projection: which whole percentages of the cycle it is over. All, unless it names a few phases."""
+        found = AVERAGED.search(NOT_A_PHASE.sub("", self.first.label)) if self.is_projection else None
+        start, length = (int(found[1]), (int(found[2]) - int(found[1])) % 100) if found else (0, 0)
+        return np.sort(np.arange(start, start + length + 1) % 100) if 0 < length < 75 else np.arange(100)
 
     @property
     def is_extreme(self) -> bool:

@@ -63,7 +63,7 @@ def follow_course(
     # The sums of the doses and of their squares: most likely on the grid and at the probes, and sampled there.
     likely, sampled = planned.values.new_zeros(2, *grid.shape), points.new_zeros(2, len(points), variation.count)
     at_points, shares = points.new_zeros(2, len(points)), dict[str, Tensor]()
-    still, by_registration = torch.zeros_like(likely[0]), torch.zeros_like(sampled[0])
+    still, by_registration = torch.zeros_like(likely[0]), points.new_zeros(())
     for done, (day, errors) in enumerate(zip(accumulation.days(), variation, strict=True), 1):
         received = tissue.received(day, errors, slice(done - 1, done))
         doses = day.dose.values, day.dose.sample(points), received[0]
@@ -72,7 +72,7 @@ def follow_course(
             sums[1].addcmul_(dose, dose)
         if done <= schedule.total:
             still += day.without_breathing.values
-            by_registration += received[-1]
+            by_registration = by_registration + received[1] if accumulation.breathing else by_registration
             shares = {name: shares.get(name, 0.0) + where / schedule.total for name, where in day.shares.items()}
         if done == schedule.total:
             counted = likely.clone()

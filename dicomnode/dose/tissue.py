@@ -27,9 +27,6 @@ class Tissue:
         self.points, self._cloud, self._breathing = points, accumulation.static_cloud, accumulation.breathing
         self._other = (torch.arange(count, device=points.device) % 2).float()
         self._interpolation = Interpolation(lattice, points)
-        self._parts = [slice(start, start + AT_ONCE // count) for start in range(0, len(points), AT_ONCE // count)]
-        if self._breathing:
-            self._breaths = [self._breathing.motions.breaths(points[part]) for part in self._parts]
 
     def received(self, day: Day, errors: Tensor, fractions: slice) -> Tensor:
         """One fraction's dose: the most likely, plus the change that (sample, 3, z, y, x) errors make.
@@ -42,22 +39,23 @@ class Tissue:
         centres, planned = day.field(self.points)[:, None], self._cloud.cubic.sample(self.points)[:, None]
         blank = self._cloud.blank.sample(self.points)[:, None] * day.cloud.blank_at(centres)
         doses = likely.lerp(other, self._other).repeat(2 if self._breathing else 1, 1, 1)
-        for number, part in enumerate(self._parts):
+        for start in range(0, len(self.points), AT_ONCE // count):
+            part = slice(start, start + AT_ONCE // count)
             moved = self._interpolation(by_node, part).view(-1, 3, count).mT + centres[part]
             if self._breathing:
-                change = self._with_breathing(day, number, fractions, centres[part], moved, planned[part])
+                change = self._with_breathing(day, self.points[part], fractions, centres[part], moved, planned[part])
             else:
                 change = collected(day.cloud, moved, planned[part]) - collected(day.cloud, centres[part], planned[part])
             doses[:, part] += change * (1 - blank[part] * (1 - self._other))
         return doses.clamp_(min=0)
 
     def _with_breathing(
-        self, day: Day, number: int, fractions: slice, centres: Tensor, moved: Tensor, planned: Tensor
+        self, day: Day, points: Tensor, fractions: slice, centres: Tensor, moved: Tensor, planned: Tensor
     ) -> Tensor:
         assert self._breathing
-        breaths, orbit = self._breaths[number], self._breathing.motions.orbit
+        breaths, orbit = self._breathing.motions.breaths(points), self._breathing.motions.orbit
         dose = partial(along, day.cloud, swings=orbit.swings(SWINGS), planned=planned)
-        imaged = day.imaged.sample(self.points[self._parts[number]])[:, None, None]
+        imaged = day.imaged.sample(points)[:, None, None]
         shift = breaths.deviations(orbit.mean_state).lerp(self._breathing.misses[:, None] * breaths.sampled, imaged)
         todays = self._breathing.ratios[fractions].mean(0)[:, None] * breaths.sampled
         return torch.stack([dose(moved + shift, todays), dose(moved, breaths.likely)]) - dose(centres, breaths.likely)

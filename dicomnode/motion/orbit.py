@@ -85,9 +85,9 @@ class Orbit:
         fields = tuple(replace(field, vectors=field.vectors - self.mean.vectors) for field in self.fields)
         return replace(self, fields=fields, own_state=self.mean_state)
 
-    def gated(self) -> Orbit:
-        """The part of the cycle at end-exhale or, for an anatomy that was scanned near it, at end-inhale."""
-        away = np.abs(self.states - (self.own_state > 1 - GATE))
+    def gated(self, end: float) -> Orbit:
+        """The part of the cycle around the state at one of its ends."""
+        away = np.abs(self.states - end)
         kept = np.flatnonzero(away <= max(GATE, away.min()))
         shares = self.shares[kept] / self.shares[kept].sum()
         return replace(self, fields=tuple(self.fields[k] for k in kept), shares=shares, states=self.states[kept])
@@ -119,9 +119,9 @@ def time_shares(percents: Sequence[float]) -> np.ndarray:
     return np.asarray((gaps + np.roll(gaps, 1)) / 200)[order.argsort()]
 
 
-def from_mid_position(fields: Sequence[DisplacementField], percents: Sequence[float]) -> list[DisplacementField]:
-    """Fields that start at one phase, made to start at the mean anatomy, which is what an average CT shows."""
-    grid, shares = fields[0].grid, fields[0].vectors.new_tensor(time_shares(percents))
+def from_mid_position(fields: Sequence[DisplacementField], weights: np.ndarray) -> list[DisplacementField]:
+    """Fields that start at one phase, made to start at their weighted mean, which is what an average CT shows."""
+    grid, shares = fields[0].grid, fields[0].vectors.new_tensor(weights / weights.sum())
     mean = replace(fields[0], vectors=torch.tensordot(shares, torch.stack([f.vectors for f in fields]), 1))
     origins = mean.nearest_preimage(grid.points(mean.device))[0]
     return [DisplacementField.from_positions(field(origins), grid, field.to_frame) for field in fields]

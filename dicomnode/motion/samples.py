@@ -34,7 +34,9 @@ class Errors:
     terms: Callable[[Tensor], Tensor]  # (n, term) of (n, 3) points
     coefficients: Tensor  # (term, sample, 3)
     size_mm: Callable[[Tensor], Tensor]  # of each sample, by its ratio of amplitudes
-    mobility: tuple[Tensor, Grid] | None = None  # (3, z, y, x): 1 along an axis where tissue is free to move
+    mobility: tuple[Tensor, Grid] | None = (
+        None  # (3, z, y, x): a factor along each axis, such as 0 where tissue is held
+    )
 
     @classmethod
     def of_registration(cls, generator: torch.Generator) -> Errors:
@@ -109,8 +111,8 @@ class Motions:
         orbit = self.orbit.centred()
         return replace(self, orbit=orbit, own_states=torch.full_like(self.own_states, orbit.own_state))
 
-    def gated(self) -> Motions:
-        return replace(self, orbit=self.orbit.gated())
+    def gated(self, end: float) -> Motions:
+        return replace(self, orbit=self.orbit.gated(end))
 
     def first(self, count: int) -> Motions:
         errors = replace(self.errors, coefficients=self.errors.coefficients[:, :count])

@@ -23,7 +23,7 @@ from dicomnode.node.routing import route_for
 from dicomnode.node.sections import Route
 from dicomnode.node.tables import Amplitude, Case, Instance, Job, Patient, Transfer
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
-from dicomnode.pipelines.course_breathing import breathing_key
+from dicomnode.pipelines.course_breathing import possible_keys
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import unregistered
 from dicomnode.pipelines.result import used
@@ -104,8 +104,8 @@ class _Review:
         route = route_for(self.config, candidate, collection, self.instances)
         if route is None:
             return Verdict(*about, "skipped", "No route of the configuration matches it.")
-        settings = self._settings(route, self.cases.get(case_id), collection, candidate.anchor)
         try:
+            settings = self._settings(route, self.cases.get(case_id), collection, candidate.anchor)
             case = candidate.link(collection, settings)
         except Refusal as refusal:
             undo = f" Left out, until `release --include`: {', '.join(sorted(self.excluded))}." if self.excluded else ""
@@ -132,8 +132,10 @@ class _Review:
         if self.config.database and isinstance(case, AccumulationCase):
             store = FractionStore(self.catalog.folder / "fractions")
             with suppress(Refusal):  # of the model's file, which the job will give as its reason
-                new = unregistered(case.course, settings, breathing_key(case, settings), store)
-                request["spread"] = new if len(new) > 1 else []
+                new = unregistered(case.course, settings, [*possible_keys(case, settings).values()], store)
+                # Each worker would register the 4DCT for itself.
+                alone = case.scan is not None and len(new) == len(case.course.images)
+                request["spread"] = new if len(new) > 1 and not alone else []
         parameters = settings.of(candidate.pipeline)
         amplitude: dict[str, Any] = {"amplitude_is": self._amplitude(route, self.cases.get(case_id))[1]}
         if candidate.pipeline == "synthesize":
@@ -151,6 +153,12 @@ class _Review:
         if any(plan.uid == anchor and any(plan.detail["fractions"]) for plan in collection.of_kind("RTPLAN")):
             overrides.setdefault("fractions", None)  # the route's number is for doses without a plan
         values = route.settings.model_dump() | overrides | self._amplitude(route, case)[0]
+        if route.pipeline == "accumulate" and values["surface_mm"] is not None and not values["diaphragm_per_surface"]:
+            # A patient's surface amplitude must mean the same in their course as in their 4DCT.
+            ratios = {other.settings.diaphragm_per_surface for other in self.config.routes} - {None}
+            if len(ratios) > 1:
+                raise Refusal("The routes differ in diaphragm_per_surface. Give this course's route its own.")
+            values["diaphragm_per_surface"] = next(iter(ratios), None)
         values["extras"] = sorted({*route.settings.extras, *self.config.extras_for(route.destinations)})
         # Whoever left a CBCT out need not also accept that its REG and its dose miss it.
         values["accepted"] = [*values["accepted"], *self._bereft(collection)]

@@ -96,7 +96,9 @@ def accumulate(
     for done, image in enumerate(course.images):
         progress(f"Registering CBCT {done + 1} of {len(course.images)}", 0.05 + 0.75 * done / len(course.images))
         fractions.append(
-            register_fraction(course, image, reference, structures, settings, store, breathing.blurred(), breathing.key)
+            register_fraction(
+                course, image, reference, structures, settings, store, breathing.blurred(), breathing.blur_key
+            )
         )
     posteriors, grid = [fraction.posterior for fraction in fractions], field_grid(reference)
     doses = {
@@ -156,7 +158,7 @@ def register_ahead(case: AccumulationCase, series: str, settings: Settings, stor
     for image in course.images:
         if image.series.uid == series:
             register_fraction(
-                course, image, reference, _anatomy(course), settings, store, breathing.blurred(), breathing.key
+                course, image, reference, _anatomy(course), settings, store, breathing.blurred(), breathing.blur_key
             )
 
 
@@ -196,7 +198,14 @@ def _plans_and_doses(
     course, label, total = case.course, _label(case.schedule), case.schedule.total
     # What does not change an object must not change its UID.
     parameters = {k: value for k, value in settings.of("accumulate").items() if k not in ADDITIONS | BREATHING}
-    key = fingerprint(digests(course.inputs), parameters, breathing.key, breathing.facts, followed.dose.device.type)
+    key = fingerprint(
+        digests(course.inputs),
+        parameters,
+        breathing.key,
+        breathing.facts,
+        breathing.notes[0],
+        followed.dose.device.type,
+    )
     like, effective = parse(course.ct.first.path, pixels=False), course.dose.first.detail["type"] == "EFFECTIVE"
     description = " ".join(["Holds an accumulated dose and cannot be treated.", NOTICE, *warnings, breathing.notes[0]])[
         :1024

@@ -18,10 +18,24 @@ from dicomnode.pipelines.settings import Settings
 
 
 @dataclass(frozen=True)
+class Planned:
+    dose: PlanDose
+    structure_set: Header  # its own, which need not be the one that is put on the phases
+
+    @property
+    def inputs(self) -> list[Header]:
+        return [self.structure_set, *self.dose.inputs]
+
+    @property
+    def name(self) -> str:
+        return (self.dose.plan or self.dose.first).name
+
+
+@dataclass(frozen=True)
 class SynthesisCase:
     ct: Series  # the planning anatomy
     structure_set: Header | None
-    doses: tuple[PlanDose, ...]
+    doses: tuple[Planned, ...]
     notes: tuple[str, ...]
 
     @property
@@ -63,8 +77,8 @@ def link_synthesis(collection: Collection, ct: Series, settings: Settings) -> Sy
         raise NotApplicable(f"{ct.name} has a measured 4DCT in its frame of reference, which is used instead.")
     structure_set = collection.structure_set_on(ct)
     notes = _check_whole(collection, ct, structure_set, settings)
-    doses, on_doses = _doses_on(collection, ct, structure_set, settings)
-    return SynthesisCase(ct, structure_set, doses, (*notes, *on_doses))
+    doses, on_doses = _doses_on(collection, ct, settings)
+    return SynthesisCase(ct, structure_set, doses, tuple(dict.fromkeys([*notes, *on_doses])))
 
 
 def link_measured(collection: Collection, scan: MeasuredScan, settings: Settings) -> MeasuredCase:
@@ -72,7 +86,7 @@ def link_measured(collection: Collection, scan: MeasuredScan, settings: Settings
     ct, structure_set, on_choice = _drawn_on(collection, scan)
     notes += _check_whole(collection, ct, structure_set, settings)
     check_same_patient([*scan.images, ct.first])
-    doses, on_doses = _doses_on(collection, ct, structure_set, settings, scan)
+    doses, on_doses = _doses_on(collection, ct, settings, scan)
     static, on_static = _static_beside(collection, scan, ct, settings)
     notes = [*dict.fromkeys([*notes, *on_choice, *on_doses, *on_static])]
     return MeasuredCase(ct, structure_set, doses, tuple(notes), scan, static)
@@ -110,10 +124,9 @@ def _drawn_on(collection: Collection, scan: MeasuredScan) -> tuple[Series, Heade
 def _doses_on(
     collection: Collection,
     ct: Series,
-    structure_set: Header | None,
     settings: Settings,
     scan: MeasuredScan | None = None,
-) -> tuple[tuple[PlanDose, ...], list[str]]:
+) -> tuple[tuple[Planned, ...], list[str]]:
     """A dose that cannot be used stops nothing else, and has a note that says why."""
     doses, notes = [], []
     for plan in plans_in(collection):
@@ -123,15 +136,16 @@ def _doses_on(
             dose = plan_dose(collection, plan.doses)
             check_same_patient([ct.first, *dose.inputs])
             own, on_link = structure_set_of(collection, dose, exactly=True)
-            if structure_set is None or collection.series_of(own) is not ct:
+            if collection.series_of(own) is not ct:
                 raise Refusal(f"Its structure set is not drawn on {ct.name}.")
             if why := why_no_static_cloud(radiation_of(dose, [], []), dose):
                 raise Refusal(f"{why}. Moving anatomy through a fixed dose holds only for physical photon dose.")
+            on_link += _check_whole(collection, ct, own, settings)
             collection.check_undisputed(dose.inputs, settings.waivers)
         except Refusal as refusal:
             notes.append(f"There is no 4D dose of {plan.name}. {refusal}")
         else:
-            doses.append(dose)
+            doses.append(Planned(dose, own))
             notes += on_link
     return tuple(doses), [*dict.fromkeys(notes)]
 

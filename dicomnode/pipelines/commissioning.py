@@ -16,6 +16,7 @@ from dicomnode.dose.bands import PERCENTILES
 from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
+from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.cycle import Cycle
 from dicomnode.motion.samples import ellipsoids
 from dicomnode.pipelines.measured_motion import Measured
@@ -51,7 +52,7 @@ class Commissioning:
             raise Refusal("The 4DCT does not show both lungs whole.")
         breath, device = measured.orbit.breath, measured.reference.image.device
         image = read_ct(static).to(device)
-        predicted = Predicted.of(static, image, settings, cycle, amplitude_is)
+        predicted = Predicted.of(static, image, Thorax.of(image), settings, cycle, amplitude_is)
         to_static, turn = breath.scaled(0), torch.eye(3, device=device)
         if static is not ct:
             start = RigidTransform.identity(ct.frame, ct.frame) if static.frame == ct.frame else None

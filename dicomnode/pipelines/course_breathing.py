@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from dicomnode.dicom.rtdose import read_dose
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.dose.daily_breathing import DailyBreathing
-from dicomnode.errors import NotApplicable
+from dicomnode.errors import Refusal
+from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.cycle import Cycle
 from dicomnode.motion.orbit import smeared
 from dicomnode.motion.samples import USUAL_SPREAD
 from dicomnode.pipelines.amplitude import daily_spread
 from dicomnode.pipelines.cases import AccumulationCase
+from dicomnode.pipelines.dose_notes import on_average
 from dicomnode.pipelines.fraction_store import FractionStore
-from dicomnode.pipelines.measured_motion import Measured
+from dicomnode.pipelines.measured_motion import Measured, check_shows
 from dicomnode.pipelines.models import model_bytes
 from dicomnode.pipelines.predicted_motion import Predicted
 from dicomnode.pipelines.result import digests
@@ -32,26 +35,23 @@ LEAST_BLUR_MM = 3.0
 CLEAR_BLUR_MM = 10.0  # at the diaphragm: a CBCT that does not show so much is worth a note
 
 
-def breathing_key(case: AccumulationCase, settings: Settings, cycle: Cycle | None = None) -> str:
-    """Names all that decides the most likely motion, without computing it."""
+def possible_keys(case: AccumulationCase, settings: Settings, cycle: Cycle | None = None) -> dict[str, str]:
+    """What the most likely motion would be named by each source, without computing it."""
     treatment = _treatment(case, settings)
-    if not (treatment.moves and case.course.static_cloud_holds):
-        return ""
-    if case.scan:
-        return fingerprint(treatment.technique, treatment.on_a_phase, digests(case.scan.images))
     given = settings.model_dump(include={*AMPLITUDES, "diaphragm_per_surface", "input_state"})
-    weights = hashlib.sha256(model_bytes(settings.model)).hexdigest()
-    return fingerprint(treatment.technique, given, weights, cycle and [cycle.curve, cycle.lag_percent])
+    model = hashlib.sha256(model_bytes(settings.model)).hexdigest(), given, cycle and [cycle.curve, cycle.lag_percent]
+    sources = {"model": model, "4DCT": digests(case.scan.images if case.scan else ())}
+    return {"none": ""} | {name: fingerprint(treatment.technique, treatment.stated, it) for name, it in sources.items()}
 
 
 def _treatment(case: AccumulationCase, settings: Settings) -> Treatment:
-    course = case.course
-    return Treatment.of(course.ct, course.dose.plan, settings, [image.series for image in course.images])
+    course, cbcts = case.course, [image.series for image in case.course.images]
+    return Treatment.of(course.ct, course.dose.plan, settings, case.scan is not None, cbcts)
 
 
 @dataclass(frozen=True, eq=False)
 class CourseBreathing:
-    key: str
+    key: str  # names the most likely motion
     facts: dict[str, Any]
     notes: list[str]  # the first says what was assumed, and goes into the DICOM objects too
     daily: DailyBreathing | None = None
@@ -69,28 +69,37 @@ class CourseBreathing:
         store: FractionStore | None,
         progress: Callable[[float], None] = lambda done: None,
     ) -> CourseBreathing:
-        course, treatment, key = case.course, _treatment(case, settings), breathing_key(case, settings, cycle)
+        course, treatment = case.course, _treatment(case, settings)
         facts: dict[str, Any] = {
             "included": False,
             "treatment": treatment.technique,
             "treatment_source": treatment.source,
         }
+        unused: list[str] = []
 
         def left_out(why: str) -> CourseBreathing:
-            return cls(key, facts, [f"Breathing is not included. {why}"])
+            return cls("", facts, [f"Breathing is not included. {why}", *unused])
 
         if not treatment.moves:
             return left_out(treatment.words)
         if not course.static_cloud_holds:
             return left_out("Moving tissue through a fixed dose holds only for physical photon dose.")
+        if course.ct.is_extreme:
+            return left_out(f"{course.ct.name} is a MIP or a MinIP, so its structures hold their motion already.")
+        found: Measured | Predicted | None = None
         if case.scan:
-            found: Measured | Predicted = Measured.of(case.scan, course.ct, reference, settings.seed, store, progress)
-            spread, source = USUAL_SPREAD, "as measured in the 4DCT, which comes before any given amplitude or trace"
-        else:
             try:
-                found = Predicted.of(course.ct, reference.image, settings, cycle, amplitude_is)
-            except NotApplicable:
-                return left_out("The planning CT does not show both lungs whole, and has no measured 4DCT.")
+                check_shows(case.scan, read_dose(course.dose.parts))
+                found = Measured.of(case.scan, course.ct, reference, settings.seed, store, progress)
+            except Refusal as refusal:
+                unused.append(f"The measured 4DCT went unused. {refusal}")
+            spread, source = USUAL_SPREAD, "as measured in the 4DCT, which comes before any given amplitude or trace"
+        if found is None:
+            try:
+                thorax = Thorax.of(reference.image)
+            except Refusal:
+                return left_out("The motion model needs a planning CT with both lungs whole, and the spine.")
+            found = Predicted.of(course.ct, reference.image, thorax, settings, cycle, amplitude_is)
             spread = daily_spread(found.cycle)
             source = (
                 f"as predicted by the model {found.name} and not measured, with a diaphragm excursion of "
@@ -102,11 +111,19 @@ class CourseBreathing:
             f"Breathing is included, {source}. {treatment.words}",
             "The CBCTs are taken in the same way of breathing: they give each day's mid-position, and only the swing "
             "about it is added. There is no interplay between the motion and the delivery.",
+            *[on_average(course.ct)] * course.ct.is_projection,
+            *unused,
             *found.doubts(),
         ]
         swing_mm = float(motions.orbit.breath.vectors.abs().max()) * np.ptp(motions.orbit.states)
         sharp = reference if swing_mm > LEAST_BLUR_MM and not course.ct.is_projection else None
+        key = possible_keys(case, settings, cycle)["4DCT" if isinstance(found, Measured) else "model"]
         return cls(key, facts | {"included": True, **found.facts, "daily_spread": spread}, notes, daily, sharp)
+
+    @property
+    def blur_key(self) -> str:
+        """Names what a registration depends on."""
+        return self.key if self.sharp else ""
 
     def blurred(self) -> Iterator[tuple[float, Reference]]:
         """Each is made when a registration first asks for it."""

@@ -10,9 +10,11 @@ import torch
 from pydicom import Dataset
 
 from dicomnode.dicom.encoding import parse
+from dicomnode.dicom.phases import MeasuredScan
 from dicomnode.dicom.rtdose import add_dvhs, mark_deformed, read_dose, write_dose
 from dicomnode.dicom.rtplan import read_prescription, write_plan
-from dicomnode.dicom.summation import PlanDose
+from dicomnode.dicom.rtstruct import read_structures
+from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.dose.bands import Band
 from dicomnode.dose.breathing import BreathingDose
@@ -23,9 +25,10 @@ from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.samples import Motions
 from dicomnode.pipelines import dose_notes
-from dicomnode.pipelines.breathing_cases import SynthesisCase
+from dicomnode.pipelines.breathing_cases import MeasuredCase, Planned, SynthesisCase
 from dicomnode.pipelines.dose_scale import scale_doubt
 from dicomnode.pipelines.dose_tables import metric_table
+from dicomnode.pipelines.measured_motion import check_shows
 from dicomnode.pipelines.result import NOTICE, digests, rounded
 from dicomnode.pipelines.settings import Settings
 from dicomnode.pipelines.treatment import Treatment
@@ -39,7 +42,8 @@ LIMITS = (
 
 @dataclass(frozen=True, eq=False)
 class Dose4d:
-    source: PlanDose
+    case: Planned
+    treatment: Treatment
     planned: Volume
     dose: Volume
     bands: dict[Region, Band]
@@ -49,7 +53,8 @@ class Dose4d:
     @classmethod
     def of(
         cls,
-        source: PlanDose,
+        case: Planned,
+        scan: MeasuredScan | None,
         treatment: Treatment,
         motions: Motions,
         depth: Volume,
@@ -57,8 +62,11 @@ class Dose4d:
         settings: Settings,
     ) -> Dose4d:
         """`depth` is below the skin."""
+        source = case.dose
         planned, prescription = read_dose(source.parts).to(depth.device), read_prescription(source.plan)
         fractions, notes = source.fractions, [treatment.words, *dose_notes.on_parts(source)]
+        if scan:
+            check_shows(scan, planned)
         if source.per_session and not fractions:
             raise Refusal("It is the dose of one session, and no plan gives one number of fractions. Send the total.")
         if doubt := scale_doubt(source, float(planned.values.max()), fractions, prescription):
@@ -88,16 +96,15 @@ class Dose4d:
             "structures": table,
         }
         notes += [*dose_notes.on_metrics(asked), *dose_notes.on_margins([region.structure for region in bands])]
-        return cls(source, planned, moved.dose, bands, facts, notes)
+        return cls(case, treatment, planned, moved.dose, bands, facts, notes)
 
     def objects(
-        self, case: SynthesisCase, key: str, label: str, derivation: str, registrations: Sequence[str] = ()
+        self, ct: Series, key: str, label: str, derivation: str, registrations: Sequence[str] = ()
     ) -> Iterator[Dataset]:
         """`key` is the motion's."""
-        assert case.structure_set
-        like, source, technique = parse(case.ct.first.path, pixels=False), self.source, self.facts["treatment"]
-        key = fingerprint(key, digests(source.inputs), technique, self.facts["treatment_source"])
-        label = f"{label} DOSE{', gated' * (technique == 'gated')}"
+        like, case, source = parse(ct.first.path, pixels=False), self.case, self.case.dose
+        key = fingerprint(key, digests(case.inputs), self.treatment.technique, self.treatment.stated)
+        label = f"{label} DOSE{', gated' * (self.treatment.technique == 'gated')}"
         about = f"Holds a dose with breathing and cannot be treated. {NOTICE} {LIMITS} {derivation}"[:1024]
         plan = write_plan(
             like, case.structure_set, source.plan, source.fractions or None, key, label, SERIES_NUMBER, about
@@ -117,15 +124,17 @@ def doses_4d(
     settings: Settings,
 ) -> tuple[list[Dose4d], list[str]]:
     """With notes. A dose that cannot be used stops nothing else."""
-    found, notes = [], []
-    for source in case.doses:
+    found, notes, scan = [], [], case.scan if isinstance(case, MeasuredCase) else None
+    for planned in case.doses:
         try:
-            treatment = Treatment.of(case.ct, source.plan, settings)
+            treatment = Treatment.of(case.ct, planned.dose.plan, settings, scan is not None)
             if not treatment.moves:
                 raise Refusal(treatment.words)
+            is_same = planned.structure_set is case.structure_set
+            rois = structures if is_same else read_structures(planned.structure_set, case.ct.z)
             found.append(
-                Dose4d.of(source, treatment, treatment.during(motions()), depth_in(body), structures, settings)
+                Dose4d.of(planned, scan, treatment, treatment.during(motions()), depth_in(body), rois, settings)
             )
         except Refusal as refusal:
-            notes.append(f"There is no 4D dose of {(source.plan or source.first).name}. {refusal}")
+            notes.append(f"There is no 4D dose of {planned.name}. {refusal}")
     return found, [*dict.fromkeys([*[LIMITS] * bool(found), *(n for dose in found for n in dose.notes), *notes])]

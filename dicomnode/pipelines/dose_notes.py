@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dicomnode.dicom.course import Course
+from dicomnode.dicom.series import Series
 from dicomnode.dicom.summation import PlanDose
 from dicomnode.dose import radiobiology
 from dicomnode.dose.dvh import Asked
@@ -77,6 +78,13 @@ def on_metrics(asked: Asked) -> Iterator[str]:
         yield f"In {relative}, 100% is {asked.prescription_gy:g} Gy."
     elif relative:
         yield f"The plan states no single prescription, so {relative} is unknown. Give --prescription-gy."
+
+
+def on_average(ct: Series) -> str:
+    return (
+        f"The structures are drawn on {ct.name}, which is taken as its phases' mean position. One that was drawn "
+        "around the blur of a moving target holds its motion already, and is moved once more here."
+    )
 
 
 def on_margins(structures: Sequence[Structure]) -> Iterator[str]:

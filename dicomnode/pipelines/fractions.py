@@ -63,10 +63,10 @@ def register_fraction(
     return store.get(key, device)
 
 
-def unregistered(course: Course, settings: Settings, breathing_key: str, store: FractionStore) -> list[str]:
-    """The series of the CBCTs that no kind of device has registered."""
+def unregistered(course: Course, settings: Settings, breathing_keys: Sequence[str], store: FractionStore) -> list[str]:
+    """The series of the CBCTs that no kind of device has registered, with any of those motions."""
     keys = {
-        i.series.uid: [_key(course, i, settings, breathing_key, device) for device in ("cpu", "cuda")]
+        i.series.uid: [_key(course, i, settings, key, device) for key in breathing_keys for device in ("cpu", "cuda")]
         for i in course.images
     }
     return [series for series in keys if not any(key in store for key in keys[series])]

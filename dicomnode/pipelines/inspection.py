@@ -74,7 +74,7 @@ def _case(collection: Collection, candidate: Candidate, settings: Settings) -> d
         if isinstance(case, MeasuredCase):
             reason = f"Measured, so nothing is synthesised. The planning anatomy is {case.ct.name}."
         if not isinstance(case, AccumulationCase):
-            reason += "".join(f" 4D dose of {(dose.plan or dose.first).name}." for dose in case.doses)
+            reason += "".join(f" 4D dose of {dose.name}." for dose in case.doses)
         else:
             schedule = case.schedule
             delivered = schedule.delivered or "an unknown number"

@@ -26,8 +26,9 @@ from dicomnode.pipelines.breathing_cases import MeasuredCase, not_compared
 from dicomnode.pipelines.commissioning import Commissioning
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_4d import doses_4d
+from dicomnode.pipelines.dose_notes import on_average
 from dicomnode.pipelines.fraction_store import FractionStore
-from dicomnode.pipelines.measured_motion import DERIVATION, Measured
+from dicomnode.pipelines.measured_motion import DERIVATION, SHOWN, Measured, share_shown
 from dicomnode.pipelines.motion_result import MotionResult, followed
 from dicomnode.pipelines.result import digests, provenance
 from dicomnode.pipelines.settings import Progress, Settings
@@ -52,7 +53,9 @@ def follow_measured(
     progress("Reading the planning anatomy", 0.0)
     reference, grid = Reference.of(read_ct(case.ct).to(device)), grid_of(case.ct)
     structures = read_structures(case.structure_set, grid.z) if case.structure_set else []
-    drawn = targets_among(structures, settings.targets)
+    shown = {roi: share_shown(scan, roi.interior()) for roi in structures if roi.is_anatomy and roi.has_volume}
+    wanted = targets_among(structures, settings.targets)
+    drawn = [target for target in wanted if shown.get(target, 0) >= SHOWN]
     measured = Measured.of(
         scan, case.ct, reference, settings.seed, store, lambda done: progress("Registering the phases", 0.7 * done)
     )
@@ -71,7 +74,7 @@ def follow_measured(
     ]
     doses, on_doses = doses_4d(case, lambda: motions, reference.body, structures, settings)
     notes = [*(n for target in targets for n in target.notes(grid)), *case.notes, *measured.doubts(), *on_doses]
-    notes += _notes(case, settings, cycle, bool(targets))
+    notes += [*_on_what_is_shown(shown, wanted), *_notes(case, settings, cycle, bool(wanted))]
     commissioning = None
     if case.static:
         progress("Comparing with the motion model", 0.85)
@@ -80,6 +83,12 @@ def follow_measured(
         except Refusal as refusal:
             notes.append(not_compared(case.static, refusal))
 
+    table = structure_table(structures, targets, orbit.travel_mm)
+    for roi, share in shown.items():
+        table[roi.name] |= {
+            "in_4dct": round(share, 3),
+            **({"motion_mm": dict.fromkeys("xyz")} if share < SHOWN else {}),
+        }
     percents = [round(gating_of(series).phase_percent, 1) for series in scan.series]
     summary = provenance("synthesize", settings.of("synthesize"), device.type, case.inputs) | {
         **measured.facts,
@@ -88,7 +97,7 @@ def follow_measured(
         "states": (orbit.states.round(3) + 0.0).tolist(),
         "time_shares": orbit.shares.round(4).tolist(),
         "registrations": [found.facts | {"series": series.uid} for series, found in measured.registered.items()],
-        "structures": structure_table(structures, targets, orbit.travel_mm),
+        "structures": table,
         "doses": [dose.facts for dose in doses],
         "comparison": commissioning and commissioning.facts,
         "notes": notes,
@@ -101,7 +110,7 @@ def follow_measured(
         yield from _structure_sets(sets if structures else {}, envelopes, key)
         yield from measured.objects
         for dose in doses:
-            yield from dose.objects(case, key, LABEL, DERIVATION, measured.registration_uids)
+            yield from dose.objects(case.ct, key, LABEL, DERIVATION, measured.registration_uids)
         yield from occupancies(targets, case.ct, key, LABEL)
 
     paths = regions = None
@@ -148,14 +157,18 @@ def _structure_sets(sets: dict[Series, list[Structure]], envelopes: Sequence[Str
         )
 
 
+def _on_what_is_shown(shown: dict[Structure, float], targets: Sequence[Structure]) -> Iterator[str]:
+    for target in (target for target in targets if shown.get(target, 0) < SHOWN):
+        yield f"The 4DCT does not show all of '{target.name}', so its motion is unknown and it has no envelope."
+    if partly := [f"{1 - share:.0%} of '{roi.name}'" for roi, share in shown.items() if share < 0.99]:
+        yield f"The 4DCT does not reach {', '.join(partly)}. There its edge's motion stands in, with a wider error."
+
+
 def _notes(case: MeasuredCase, settings: Settings, cycle: Cycle | None, has_targets: bool) -> Iterator[str]:
     if not has_targets:
         yield NO_TARGET
     if case.ct.is_projection and case.structure_set:
-        yield (
-            f"The structures are drawn on {case.ct.name}, which is taken as the mid-position. One that was drawn "
-            "around the blur of a moving target holds its motion already, and is moved once more here."
-        )
+        yield on_average(case.ct)
     if cycle or settings.diaphragm_mm is not None or settings.surface_mm is not None:
         yield "The motion is the 4DCT's own. A given amplitude or trace serves only the comparison with a static CT."
 

@@ -8,18 +8,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydicom import Dataset
 
-from dicomnode.dicom.ct import read_ct
+from dicomnode.dicom.ct import grid_of, read_ct
 from dicomnode.dicom.phases import MeasuredScan, gating_of
 from dicomnode.dicom.reg import write_deformable
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
+from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
-from dicomnode.motion.orbit import Orbit, from_mid_position
+from dicomnode.motion.orbit import Orbit, from_mid_position, time_shares
 from dicomnode.motion.population import excursion_mm
 from dicomnode.motion.samples import USUAL_SPREAD, Errors, Motions
 from dicomnode.pipelines.fraction_store import FractionStore, PhaseField
@@ -30,6 +33,8 @@ from dicomnode.registration.images import Reference
 
 FIRST_SERIES_NUMBER = 4400
 VOXEL_MM = 2.0
+SHOWN = 0.9  # the least share of a target or of the high dose that the phases must show
+UNSEEN_FACTOR, UNSEEN_MM = 6.0, 30.0  # by which the error has grown at this distance beyond the phases
 DERIVATION = "From the motion in a measured 4DCT, by deformable registration, and not reviewed. Research use only."
 
 
@@ -65,22 +70,33 @@ class Measured:
         still = replace(like, vectors=torch.zeros_like(like.vectors))
         fields = [registered[s].field.resampled_to(like.grid) if s in registered else still for s in scan.series]
         percents = [gating_of(series).phase_percent for series in scan.series]
-        fields = from_mid_position(fields, percents) if ct.is_projection else fields
+        if ct.is_projection:
+            weights = time_shares(percents) * np.isin(np.round(percents) % 100, ct.averaged)
+            if not weights.any():
+                raise Refusal(f"{ct.name} is an average of phases that the 4DCT does not have. Send those.")
+            fields = from_mid_position(fields, weights)
         return cls(scan, reference, Orbit.measured(fields, percents, reference.body), registered, seed)
 
     @cached_property
     def motions(self) -> Motions:
-        errors = Errors.of_registration(torch.Generator().manual_seed(self.seed))
+        own, device = self.reference.image.grid, self.reference.image.device
+        grid, (low, high) = Grid.covering(own.low, own.high, 10.0, own.frame), grid_of(self.scan.series[0]).bounds
+        beyond = np.linalg.norm((points := grid.points().numpy()) - points.clip(low, high), axis=-1)
+        growth = Volume.from_numpy(np.interp(beyond, [0, UNSEEN_MM], [1, UNSEEN_FACTOR]), grid, device).values
+        errors = replace(
+            Errors.of_registration(torch.Generator().manual_seed(self.seed)), mobility=(growth[None], grid)
+        )
         return Motions.around(self.orbit, errors, USUAL_SPREAD, True, self.seed).from_exhale()
 
     @cached_property
     def lung_points(self) -> torch.Tensor | None:
-        """None where the CT does not show both lungs whole."""
+        """None where the images do not show both lungs whole."""
         try:
             thorax = Thorax.of(self.reference.image)
         except Refusal:
             return None
-        return thorax.grid.points(self.reference.image.device)[thorax.lungs]
+        points = thorax.grid.points(self.reference.image.device)[thorax.lungs]
+        return points if share_shown(self.scan, points) >= 0.99 else None
 
     @property
     def diaphragm_mm(self) -> float | None:
@@ -115,6 +131,17 @@ class Measured:
             for series, found in self.registered.items()
             if found.facts["shift_mm"] > LARGEST_SHIFT_MM or found.facts["distorted"] > MOST_DISTORTED
         ]
+
+
+def share_shown(scan: MeasuredScan, points: torch.Tensor) -> float:
+    """Beyond the phases, the motion at their edge is all that is known."""
+    return float(grid_of(scan.series[0]).contains(points).float().mean())
+
+
+def check_shows(scan: MeasuredScan, dose: Volume) -> None:
+    share = share_shown(scan, dose.grid.points(dose.device)[dose.values >= 0.8 * dose.values.max()])
+    if share < SHOWN:
+        raise Refusal(f"The 4DCT shows only {share:.0%} of the plan's high dose. Send one that covers the target.")
 
 
 def _register(start: Series, fixed: Reference, phase: Series, number: int, store: FractionStore | None) -> PhaseField:

@@ -14,7 +14,6 @@ import torch
 from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.values import text
-from dicomnode.errors import Refusal
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.breathing import Breathing
@@ -46,11 +45,13 @@ class Predicted:
     seed: int
 
     @classmethod
-    def of(cls, series: Series, ct: Volume, settings: Settings, cycle: Cycle | None, amplitude_is: str) -> Predicted:
+    def of(
+        cls, series: Series, ct: Volume, thorax: Thorax, settings: Settings, cycle: Cycle | None, amplitude_is: str
+    ) -> Predicted:
         """`cycle` is a trace's. `amplitude_is` says where the settings' amplitude came from."""
         weights, cycle = model_bytes(settings.model), cycle or Cycle.sinusoid()
         model = load_model(weights)
-        amplitude, thorax = Amplitude.of(settings, model, amplitude_is), Thorax.of(ct)
+        amplitude = Amplitude.of(settings, model, amplitude_is)
         state, source = _input_state(series, settings, cycle)
         motion, diaphragm_mm = (
             predict(model, ct, thorax, amplitude.diaphragm_mm, settings.surface_mm),
@@ -77,7 +78,7 @@ class Predicted:
         lung_points, generator = thorax.grid.points().numpy()[thorax.lungs], torch.Generator().manual_seed(self.seed)
         errors = Errors.between_patients(load_population(), lung_points, self.diaphragm_mm, generator)
         errors = replace(errors, mobility=(breathing.ct.values.new_tensor(breathing.motion.mobility), thorax.grid))
-        orbit = orbit.centred() if self.series.is_projection else orbit
+        orbit = orbit.centred() if self.series.is_projection and len(self.series.averaged) == 100 else orbit
         return Motions.around(orbit, errors, self.amplitude.spread(self.cycle), self.state_known, self.seed)
 
     @property
@@ -118,16 +119,11 @@ class Predicted:
 
 def _input_state(ct: Series, settings: Settings, cycle: Cycle) -> tuple[State, str]:
     if ct.is_projection:
-        mean = np.mean([cycle.state_at(percent) for percent in range(100)], axis=0).round(9)
-        return State(*mean.tolist()), "an average shows the mid-position"
+        mean = np.mean([cycle.state_at(percent) for percent in ct.averaged], axis=0).round(9)
+        return State(*mean.tolist()), "an average shows its phases' mean"
     if settings.input_state is not None:
         return STATES[settings.input_state], "given"
-    if ct.is_breath_hold:
-        raise Refusal(
-            f"{ct.name} is described as a breath-hold scan, which is not a phase of free breathing. "
-            "To go on, say which state is nearest with --input-state."
-        )
-    if gating := ct.gating:
+    if (gating := ct.gating) and not ct.is_breath_hold:
         timing = Cycle.sinusoid() if gating.limb else cycle  # a share of the amplitude holds whatever the timing
         return timing.state_at(gating.phase_percent), "from the series description"
     return STATES["mid"], STATE_ASSUMED

@@ -12,8 +12,10 @@ from dicomnode.dicom.ct import derived_images, read_ct, write_ct
 from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.rtstruct import read_structures, write_structures
 from dicomnode.dicom.writing import fingerprint
+from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
+from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.breathing import Breathing
 from dicomnode.motion.cycle import Cycle, State
 from dicomnode.pipelines.breathing_cases import MeasuredCase, SynthesisCase
@@ -49,8 +51,14 @@ def synthesize(
         return follow_measured(case, settings, points, progress, cycle, amplitude_is, store)
     progress("Modelling the motion", 0.0)
     ct = read_ct(case.ct).to(choose_device(settings.device))
-    predicted = Predicted.of(case.ct, ct, settings, cycle, amplitude_is)
-    breathing, cycle, thorax = predicted.breathing, predicted.cycle, predicted.breathing.thorax
+    thorax = Thorax.of(ct)
+    if case.ct.is_breath_hold and settings.input_state is None:
+        raise Refusal(
+            f"{case.ct.name} is described as a breath-hold scan, which is not a phase of free breathing. "
+            "To go on, say which state is nearest with --input-state."
+        )
+    predicted = Predicted.of(case.ct, ct, thorax, settings, cycle, amplitude_is)
+    breathing, cycle = predicted.breathing, predicted.cycle
     structures = read_structures(case.structure_set, ct.grid.z) if case.structure_set else []
     drawn = targets_among(structures, settings.targets)
 
@@ -96,7 +104,7 @@ def synthesize(
             case, breathing, structures, envelopes, phases, key, predicted.derivation, settings, progress
         )
         for dose in doses:
-            yield from dose.objects(case, key, LABEL, predicted.derivation)
+            yield from dose.objects(case.ct, key, LABEL, predicted.derivation)
         yield from occupancies(targets, case.ct, key, LABEL)
 
     paths = regions = None

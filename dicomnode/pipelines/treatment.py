@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.motion_management import Technique, technique_in
 from dicomnode.dicom.series import Series
+from dicomnode.motion.orbit import GATE
 from dicomnode.motion.samples import Motions
 from dicomnode.pipelines.settings import Settings
 
@@ -23,14 +24,17 @@ WORDS = {
 class Treatment:
     technique: Technique
     source: str
-    on_a_phase: bool  # whether the planning anatomy is of one stated state
+    stated: bool  # whether the planning anatomy is of a stated part of the cycle
 
     @classmethod
-    def of(cls, ct: Series, plan: Header | None, settings: Settings, cbcts: Sequence[Series] = ()) -> Treatment:
+    def of(
+        cls, ct: Series, plan: Header | None, settings: Settings, measured: bool, cbcts: Sequence[Series] = ()
+    ) -> Treatment:
         assumed = settings.assume_breathing, "assumed, since no object says"
         given = (settings.breathing, "given") if settings.breathing else None
-        on_a_phase = not ct.is_projection and bool(ct.gating or settings.input_state)
-        return cls(*(given or technique_in(ct, plan, cbcts) or assumed), on_a_phase)
+        is_given = settings.input_state is not None and not measured
+        stated = len(ct.averaged) < 100 if ct.is_projection else bool(ct.gating or is_given)
+        return cls(*(given or technique_in(ct, plan, cbcts) or assumed), stated)
 
     @property
     def moves(self) -> bool:
@@ -42,7 +46,7 @@ class Treatment:
         return f"The treatment is taken to be {WORDS[self.technique]} ({self.source}). If it is not, give --breathing."
 
     def during(self, motions: Motions) -> Motions:
-        """A gated patient who was planned on no one phase is taken to be set up to the gate's mean position."""
+        """A gated patient who was planned on no stated phases is taken to be set up to the gate's mean position."""
         if self.technique != "gated":
             return motions
-        return motions.gated() if self.on_a_phase else motions.centred().gated().centred()
+        return motions.gated(float(motions.orbit.own_state > 1 - GATE)) if self.stated else motions.gated(0.0).centred()
