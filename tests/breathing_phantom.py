@@ -61,12 +61,17 @@ def tumour_at(state, depth_mm):
     return TUMOUR_CENTRE + (state - 0.5) * breath(np.array(TUMOUR_CENTRE), depth_mm)
 
 
-def add_swinging_limb(folder, depth_mm, heights=range(-30, 31, 3), still_at=0.5):
+def add_swinging_limb(folder, depth_mm, heights=range(-30, 31, 3), still_at=0.5, noise_hu=0):
     """Six phases of the builders' limb, which sinks as a whole. In one state it lies where they put it."""
+    rng = np.random.default_rng(0)
     for percent in (0, 17, 33, 50, 67, 83):
         sunk = depth_mm * (np.cos(np.pi * round(percent * 0.06) / 6) ** 2 - still_at)
         own = {"size": (48, 48), "spacing": (2, 2), "SeriesDescription": f"{percent}%"}
-        builders.ct(folder / str(percent), lambda x, y, z, mm=sunk: builders.limb(x, y, z + mm), heights, **own)
+
+        def hounsfield(x, y, z, mm=sunk):
+            return builders.limb(x, y, z + mm) + rng.normal(0, noise_hu, x.shape)
+
+        builders.ct(folder / str(percent), hounsfield, heights, **own)
 
 
 @dataclass

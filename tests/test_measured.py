@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import special
 
 from dicomnode.errors import NotApplicable, Refusal
 from dicomnode.pipelines import measured_motion
@@ -109,6 +110,37 @@ def followed(folder):
     return synthesize(link(folder), Settings()).summary
 
 
+@pytest.mark.parametrize("depth_mm", [0, 10])
+def test_a_noisy_phantoms_4d_dose_is_the_analytic_blur_within_one_percent(course, depth_mm):
+    def edge(x, y, z):
+        return 60 * special.ndtr(z / 4)
+
+    builders.dose(course.folder / "rtdose.dcm", edge, range(-30, 31, 2), course.plan)
+    breathing_phantom.add_swinging_limb(course.folder, depth_mm, noise_hu=15)
+    dose = synthesize(link(course.folder), Settings()).doses[0].dose
+    x, y, z = dose.grid.points().numpy().transpose(3, 0, 1, 2)
+    expected = np.mean([edge(x, y, z - depth_mm * (state - 0.5)) for state in breathing_phantom.states(50)], axis=0)
+    assert np.abs(dose.numpy() - expected)[np.hypot(x, y) < 33].max() < 0.6
+
+
+def test_a_patient_who_shifted_before_the_4dct_has_shifted_structures_and_the_planned_dose(course):
+    rois = [("GTV", prism(square(10), range(-9, 10, 3))), ("Speck", prism(square(1, (15, 0)), [0]))]
+    builders.structure_set(
+        course.folder / "rtstruct.dcm", rois, course.ct, SOPInstanceUID=course.structures.SOPInstanceUID
+    )
+    for percent in (0, 33, 67):
+        own = {"size": (48, 48), "spacing": (2, 2), "SeriesDescription": f"{percent}%"}
+        builders.ct(course.folder / str(percent), lambda x, y, z: limb(x - 6, y, z - 1.5), range(-30, 31, 3), **own)
+    result = synthesize(link(course.folder), Settings())
+    assert result.summary["doses"][0]["structures"]["GTV"]["metrics"]["Dmean"]["breathing"] == pytest.approx(
+        60, abs=0.05
+    )
+    assert any("lay 6.2 mm apart" in note for note in result.summary["notes"])
+    on_a_phase = next(iter(result.objects))
+    for name, x in (("GTV", 6), ("Env95_GTV^4dct", 6), ("Speck", 21)):
+        assert centroid(contours(on_a_phase, name))[0] == pytest.approx(x, abs=0.4)
+
+
 def test_an_average_of_some_phases_is_their_mean_and_not_the_whole_cycles(course):
     builders.edit(course.folder / "ct", SeriesDescription="Ave 30-70%")
     breathing_phantom.add_swinging_limb(course.folder, 12, still_at=1 / 6)
@@ -190,6 +222,36 @@ def test_the_structure_set_is_a_plans_or_else_the_nearest_to_exhale_and_never_a_
     assert on_mip.SOPInstanceUID in " ".join(link(tmp_path).notes)
     builders.plan(tmp_path / "plan.dcm", on_average, 5)
     assert link(tmp_path).ct.first.label == "Average"
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        ([f"CT_{percent}" for percent in range(0, 100, 10)], "export each with its percentage"),
+        ([f"{percent}% {limb}" for percent in (25, 50, 75) for limb in ("Insp", "Exp")], "a phase twice"),
+    ],
+)
+def test_phases_that_cannot_be_placed_in_the_cycle_are_neither_followed_nor_synthesised(add, tmp_path, labels, cause):
+    for label in labels:
+        add(label)
+    with pytest.raises(Refusal, match=cause):
+        link(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels"),
+    [
+        ("is_extreme", ["Max IP", "tMIP", "Thorax_MinIP"]),
+        ("is_projection", ["AvgIP", "AvIP", "AverageIP", "UnTag"]),
+        ("is_breath_hold", ["Thorax DI", "Mamma DIBH"]),
+        (None, ["TC di centratura", "TC DI CENTRATURA", "Thorax non-BH", "Thorax FB (no DIBH)"]),
+    ],
+)
+def test_what_a_description_says_of_a_scan(add, tmp_path, kind, labels):
+    for label in labels:
+        add(label)
+    for series in collect(tmp_path).cts():
+        assert getattr(series, kind) if kind else not (series.is_breath_hold or series.is_projection)
 
 
 def test_a_heart_scan_is_no_4dct(add, tmp_path):

@@ -86,6 +86,11 @@ def test_a_phase_stands_for_the_time_to_its_neighbours_and_a_gate_keeps_the_time
     assert gated.shares == pytest.approx(0.2)
 
 
+def test_a_gate_has_its_motion_even_where_only_one_phase_is_in_it():
+    gated = measured(20, 0.0, range(0, 100, 25)).gated(0.0)
+    assert gated.mean(torch.zeros(1, 3))[0, 2] == pytest.approx(-20 * TIMES[TIMES < 0.35].mean(), abs=0.1)
+
+
 def test_end_exhale_is_found_by_the_motion_and_an_average_is_the_mid_position():
     fields = [sinking(mm) for mm in (-2, 2, 10, 2)]
     orbit = Orbit.measured(from_mid_position(fields, np.ones(4)), [0, 25, 50, 75], BODY)

@@ -36,7 +36,9 @@ def synthesize(
     phase_description: Annotated[
         str, Option(metavar="TEXT", help="Of each phase's series, with {percent} (30.0) or {rounded} (30).")
     ] = PHASE_DESCRIPTION,
-    confidence: Annotated[int, Option(metavar="PERCENT", help="With which the envelope holds each target.")] = 95,
+    confidence: Annotated[
+        int, Option(metavar="PERCENT", help="With which the envelope holds each target: 50 to 99.")
+    ] = 95,
     breathing: options.Breathing = None,
     metric: options.Metrics = None,
     prescription_gy: options.PrescriptionGy = None,

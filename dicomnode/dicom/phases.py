@@ -11,11 +11,13 @@ import numpy as np
 from dicomnode.dicom.collection import Collection, Waivers, check_same_patient
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.series import NOT_A_PHASE, PERCENTAGE, Gating, Series
-from dicomnode.errors import Refusal
+from dicomnode.errors import NotApplicable, Refusal
 
 LEAST_PHASES, AMPLE_PHASES = 3, 6
 LONGEST_GAP = 35.0  # percent of the cycle
-CARDIAC = re.compile(r"cardi|coronar|(?<![a-z])(ecg|ekg|cta|corcta)(?![a-z])|diast|syst", re.IGNORECASE)
+TENS = re.compile(r"(?<![\d.])\d?0(?![\d.])")
+LIMB = re.compile(r"(?<![a-z])(in|ex|insp|exp|(in|ex)(hal|spir|pir)[a-z]*)(?![a-z])", re.IGNORECASE)
+CARDIAC = re.compile(r"cardi|coronar|(?<![a-z])(ecg|ekg|cta|corcta)(?![a-z])|diastol|systol", re.IGNORECASE)
 NO_4DCT = (
     "The input has no 4DCT that can be used: three or more CT series of one frame of reference, each with its "
     "percentage in its description or comments. Synthetic ones do not count."
@@ -107,7 +109,7 @@ def measured_scans(collection: Collection) -> Iterator[MeasuredScan]:
         # A repeated scan or a second reconstruction shares all that, but seldom the words around the percentage.
         scans: dict[str, list[Series]] = defaultdict(list)
         for series in group:
-            scans[PERCENTAGE.sub("", NOT_A_PHASE.sub("", series.first.label))].append(series)
+            scans[LIMB.sub("", PERCENTAGE.sub("", NOT_A_PHASE.sub("", series.first.label))).strip()].append(series)
         several = sum(len(found) >= LEAST_PHASES for found in scans.values()) > 1
         for words, found in (scans if several else {"": group}).items():
             yield MeasuredScan(tuple(found), hashlib.sha256(str([*key[1:], words]).encode()).hexdigest()[:16])
@@ -117,6 +119,23 @@ def breathing_scans(collection: Collection) -> list[MeasuredScan]:
     """Those with enough phases to be a 4DCT, and not gated by the heart."""
     found = (scan for scan in measured_scans(collection) if len(set(map(gating_of, scan.series))) >= LEAST_PHASES)
     return [scan for scan in found if not CARDIAC.search(scan.series[0].first.label)]
+
+
+def check_not_a_phase(collection: Collection, ct: Series) -> None:
+    """Refuses one of several gated series, also where they are only numbered, like CT_0 to CT_90."""
+    beside = [other for other in collection.cts() if other.frame == ct.frame]
+    if ct.gating and (count := len({other.phase_percent for other in beside} - {None})) > 1:
+        raise NotApplicable(
+            f"{ct.name} is one of {count} phases of a gated scan, so none is synthesised. Give the whole 4DCT, or one "
+            "phase alone."
+        )
+    stem = TENS.sub("", ct.first.label)
+    numbered = {s.first.label for s in beside if TENS.search(s.first.label) and TENS.sub("", s.first.label) == stem}
+    if ct.first.label in numbered and len(numbered) >= AMPLE_PHASES:
+        raise NotApplicable(
+            f"{ct.name} seems to be one of {len(numbered)} phases of a 4DCT, so none is synthesised. To have them "
+            "followed, export each with its percentage in its description, like 'T=30%'."
+        )
 
 
 def scans_in_frame(collection: Collection, series: Series) -> list[MeasuredScan]:

@@ -19,17 +19,20 @@ from dicomnode.dicom.header import Header
 from dicomnode.errors import Refusal
 
 CBCT_MODELS = re.compile(r"patient verification|cone.?beam|- PVA|XVI|CBCT", re.IGNORECASE)
-PROJECTION = re.compile(r"(?<![a-z])(ave|avg|average|aveip|aip|mean|mip|maxip|minip)(?![a-z])", re.IGNORECASE)
-EXTREME = re.compile(r"(?<![a-z])(mip|maxip|minip)(?![a-z])", re.IGNORECASE)
+EXTREME = re.compile(r"(?<![a-z])(t?mip|(max|min)[ _-]?ip)(?![a-z])", re.IGNORECASE)
+AVERAGE = re.compile(r"(?<![a-z])((ave|avg|average|mean)(ip)?|av?ip|untag(ged)?)(?![a-z])", re.IGNORECASE)
 BREATH_HOLD = re.compile(
-    r"(?<![a-z])(v?d[ie]bh|e?[ie]bh|bh|di|breath.?hold|apn[oe]+a|insp(iration|iratory)?)(?![a-z])",
+    r"(?<![a-z])(v?d[ie]bh|e?[ie]bh|bh|(?-i:DI)(?! [A-Z]{4})|breath.?hold|apn[oe]+a|insp(iration|iratory)?)(?![a-z])",
     re.IGNORECASE,
 )
+DENIED = re.compile(r"(?<![a-z])(non?|not|without)[ _-]?(?=[a-z]*bh|breath)[a-z]+(.?hold)?", re.IGNORECASE)
 PERCENTAGE = re.compile(r"(?<![\d.])(\d{1,3}(?:[.,]\d+)?)\s*%\s*(in(?![a-z])|ex(?![a-z]))?", re.IGNORECASE)
 PHASE_RANGE = re.compile(r"(?<![\w.])[1-9]?0%?-(100|[1-9]0)%")
 AVERAGED = re.compile(r"(?<![\d.-])([1-9]?[05])%? ?- ?(100|[1-9]?[05])(?![\d.-])")
 # Iterative reconstruction and dose reduction are given in percent too, and so is GE's range around a phase.
-NOT_A_PHASE = re.compile(r"(asir(-?v)?|ss|dose|admire|aidr)\W*\d+\s*%|\d+\s*%\s*(asir|dose)|\bPR=.*", re.IGNORECASE)
+NOT_A_PHASE = re.compile(
+    r"(asir(-?v)?|(?<![a-z])ss|dose|admire|aidr)\W*\d+\s*%|\d+\s*%\s*(asir|dose)|\bPR=.*", re.IGNORECASE
+)
 
 
 class Gating(NamedTuple):
@@ -117,7 +120,7 @@ class Series:
     @property
     def is_projection(self) -> bool:
         """An average, MIP or MinIP over the breathing cycle."""
-        named = PROJECTION.search(f"{self.first.label} {self.first.detail['type']}")
+        named = self.is_extreme or AVERAGE.search(f"{self.first.label} {self.first.detail['type']}")
         return bool(named or PHASE_RANGE.search(NOT_A_PHASE.sub("", self.first.label)))
 
     @property
@@ -134,7 +137,7 @@ class Series:
 
     @property
     def is_breath_hold(self) -> bool:
-        return bool(BREATH_HOLD.search(f"{self.first.label} {self.first.detail['comments']}"))
+        return bool(BREATH_HOLD.search(DENIED.sub("", f"{self.first.label} {self.first.detail['comments']}")))
 
     @property
     def gating(self) -> Gating | None:

@@ -20,12 +20,14 @@ class Tissue:
     """Doses are (point, sample).
 
     Between its grid points, and in the voxels that straddle the skin, a planned dose can be read in more than one
-    way. So every other sample takes the day's other reading.
+    way. So every other sample takes the day's other reading, and a quarter the cubic at the point itself: a DVH's
+    linear interpolation rounds off the dose's shoulders.
     """
 
     def __init__(self, points: Tensor, accumulation: Accumulation, lattice: Grid, count: int) -> None:
         self.points, self._cloud, self._breathing = points, accumulation.static_cloud, accumulation.breathing
         self._other = (torch.arange(count, device=points.device) % 2).float()
+        self._direct = (torch.arange(count, device=points.device) % 4 == 2).float()
         self._interpolation = Interpolation(lattice, points)
 
     def received(self, day: Day, errors: Tensor, fractions: slice) -> Tensor:
@@ -43,19 +45,22 @@ class Tissue:
             part = slice(start, start + AT_ONCE // count)
             moved = self._interpolation(by_node, part).view(-1, 3, count).mT + centres[part]
             if self._breathing:
-                change = self._with_breathing(day, self.points[part], fractions, centres[part], moved, planned[part])
+                before, after = self._with_breathing(
+                    day, self.points[part], fractions, centres[part], moved, planned[part]
+                )
             else:
-                change = collected(day.cloud, moved, planned[part]) - collected(day.cloud, centres[part], planned[part])
+                before, after = (collected(day.cloud, at, planned[part]) for at in (centres[part], moved))
+            change = after - before + self._direct * (before - likely[part]) * (blank[part] == 0)
             doses[:, part] += change * (1 - blank[part] * (1 - self._other))
         return doses.clamp_(min=0)
 
     def _with_breathing(
         self, day: Day, points: Tensor, fractions: slice, centres: Tensor, moved: Tensor, planned: Tensor
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         assert self._breathing
         breaths, orbit = self._breathing.motions.breaths(points), self._breathing.motions.orbit
         dose = partial(along, day.cloud, swings=orbit.swings(SWINGS), planned=planned)
         imaged = day.imaged.sample(points)[:, None, None]
         shift = breaths.deviations(orbit.mean_state).lerp(self._breathing.misses[:, None] * breaths.sampled, imaged)
         todays = self._breathing.ratios[fractions].mean(0)[:, None] * breaths.sampled
-        return torch.stack([dose(moved + shift, todays), dose(moved, breaths.likely)]) - dose(centres, breaths.likely)
+        return dose(centres, breaths.likely), torch.stack([dose(moved + shift, todays), dose(moved, breaths.likely)])

@@ -118,6 +118,15 @@ class Structure:
         ]
         return replace(self, planes=tuple(planes), slices=z)
 
+    def shifted_by(self, forward: DisplacementField, image: Grid) -> Structure:
+        """For an ROI that would fall between two slices: its largest plane, moved whole onto the nearest."""
+        plane = max(self.planes, key=lambda plane: np.ptp(np.concatenate(plane.polygons), axis=0).prod())
+        centre = forward.vectors.new_tensor([[*np.concatenate(plane.polygons).mean(0), plane.z]])
+        there = forward(centre)
+        shift, z = (there - centre)[0, :2].cpu().numpy(), image.z[np.abs(image.z - float(there[0, 2])).argmin()]
+        planes = (Plane(float(z), tuple(polygon + shift for polygon in plane.polygons)),)
+        return replace(self, frame=image.frame, planes=planes if image.contains(there).all() else (), slices=image.z)
+
     def contouring_grid(self, image: Grid, positions: torch.Tensor) -> Grid | None:
         """The image's slices around the moved vertices, with pixels that suit this ROI's size."""
         margin = np.array([3.0, 3.0, max(image.spacing[2], float(np.diff(self.slices).max()))])

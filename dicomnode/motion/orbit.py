@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from dicomnode.geometry.grid import Grid
@@ -19,6 +21,7 @@ from dicomnode.motion.cycle import Cycle
 
 STEP_MM, INSTANTS = 3.0, (12, 40)  # the diaphragm's longest step between two instants, and the limits of their number
 SMEARS = 6
+STILL_MM, LEAST_STILL = 2.0, 0.05  # tissue that moves less does not breathe; the share of the body that must not
 GATE = 0.35  # of a breath: a sinusoid's phases from 30% to 70%
 
 
@@ -43,10 +46,11 @@ class Orbit:
 
     @classmethod
     def measured(cls, fields: Sequence[DisplacementField], percents: Sequence[float], body: Volume) -> Orbit:
-        """End-exhale is the phase in which the tissue lies highest, whatever its percentage says."""
+        """The ends are the two phases that are furthest apart, whatever their percentages. End-exhale is the higher."""
         weight = body.resampled_to(fields[0].grid).values
-        heights = [float((field.vectors[2] * weight).sum()) for field in fields]
-        exhale, inhale = (fields[int(k)].vectors for k in (np.argmax(heights), np.argmin(heights)))
+        pairs = itertools.combinations([field.vectors for field in fields], 2)
+        ends = max(pairs, key=lambda pair: float(((pair[0] - pair[1]) ** 2 * weight).sum()))
+        inhale, exhale = sorted(ends, key=lambda vectors: float((vectors[2] * weight).sum()))
         whole = inhale - exhale
 
         def state(vectors: Tensor | float) -> float:
@@ -88,7 +92,12 @@ class Orbit:
     def gated(self, end: float) -> Orbit:
         """The part of the cycle around the state at one of its ends."""
         away = np.abs(self.states - end)
-        kept = np.flatnonzero(away <= max(GATE, away.min()))
+        kept = np.flatnonzero(away <= GATE)
+        if len(np.unique(away[kept].round(1))) < 2:  # too few phases to show it: a sinusoid's, on a straight line
+            steps = (1 - 2 * end) * np.sin(np.arcsin(GATE**0.5) * np.array([1, 3, 5]) / 6) ** 2
+            start = self.fields[away.argmin()]
+            fields = tuple(replace(start, vectors=start.vectors + float(step) * self.breath.vectors) for step in steps)
+            return replace(self, fields=fields, shares=np.full(3, 1 / 3), states=self.states[away.argmin()] + steps)
         shares = self.shares[kept] / self.shares[kept].sum()
         return replace(self, fields=tuple(self.fields[k] for k in kept), shares=shares, states=self.states[kept])
 
@@ -109,6 +118,21 @@ def smeared(image: Volume, orbit: Orbit, depth: float) -> Volume:
     for swing, share in orbit.swings(SMEARS):
         values[window] += share * orbit.breath.scaled(-depth * swing).pull(image, image.grid[window]).values
     return Volume(values, image.grid)
+
+
+def bony_offset(orbit: Orbit, body: Volume) -> DisplacementField:
+    """The rigid part of the way to the mid-position, where tissue does not breathe: the patient has shifted by that.
+
+    Of a phantom that moves as a whole, nothing can be said.
+    """
+    inside, points = body.resampled_to(orbit.grid).values > 0.5, orbit.grid.points(orbit.breath.device)
+    still = inside & (orbit.breath.vectors.square().sum(0) < STILL_MM**2)
+    if int(still.sum()) < max(LEAST_STILL * int(inside.sum()), 3):
+        return orbit.breath.scaled(0)
+    start, end = (each[still].double().cpu().numpy() for each in (points, orbit.mean.positions()))
+    turn = points.new_tensor(Rotation.align_vectors(end - end.mean(0), start - start.mean(0))[0].as_matrix())
+    moved = (points - points.new_tensor(start.mean(0))) @ turn.T + points.new_tensor(end.mean(0))
+    return DisplacementField.from_positions(moved, orbit.grid, orbit.breath.to_frame)
 
 
 def time_shares(percents: Sequence[float]) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dicomnode.dicom.collection import Collection, check_same_patient, listing, of_one_patient
 from dicomnode.dicom.header import Header
-from dicomnode.dicom.phases import MeasuredScan, gating_of, scans_in_frame
+from dicomnode.dicom.phases import MeasuredScan, check_not_a_phase, gating_of, scans_in_frame
 from dicomnode.dicom.planning import structure_set_of
 from dicomnode.dicom.radiation import radiation_of, why_no_static_cloud
 from dicomnode.dicom.replans import plans_in
@@ -67,12 +67,7 @@ class MeasuredCase(SynthesisCase):
 def link_synthesis(collection: Collection, ct: Series, settings: Settings) -> SynthesisCase:
     if ct.is_projection:
         raise NotApplicable(f"{ct.name} is an average or a MIP, which already holds the motion. Give a static CT.")
-    phases = {other.phase_percent for other in collection.cts() if other.frame == ct.frame} - {None}
-    if ct.phase_percent is not None and len(phases) > 1:
-        raise NotApplicable(
-            f"{ct.name} is one of {len(phases)} phases of a gated scan, so none is synthesised. Give the whole 4DCT, "
-            "or one phase alone."
-        )
+    check_not_a_phase(collection, ct)
     if scans_in_frame(collection, ct) and not ct.is_breath_hold:
         raise NotApplicable(f"{ct.name} has a measured 4DCT in its frame of reference, which is used instead.")
     structure_set = collection.structure_set_on(ct)
@@ -137,7 +132,7 @@ def _doses_on(
             check_same_patient([ct.first, *dose.inputs])
             own, on_link = structure_set_of(collection, dose, exactly=True)
             if collection.series_of(own) is not ct:
-                raise Refusal(f"Its structure set is not drawn on {ct.name}.")
+                raise Refusal(f"Its structure set is not drawn on {ct.name}, whose motion is followed.")
             if why := why_no_static_cloud(radiation_of(dose, [], []), dose):
                 raise Refusal(f"{why}. Moving anatomy through a fixed dose holds only for physical photon dose.")
             on_link += _check_whole(collection, ct, own, settings)

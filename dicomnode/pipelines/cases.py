@@ -8,7 +8,7 @@ from dicomnode.dicom.collection import Collection, listing
 from dicomnode.dicom.course import Course, link_course, recorded_fractions
 from dicomnode.dicom.header import Header
 from dicomnode.dicom.matches import OtherRegistration, other_registration
-from dicomnode.dicom.phases import MeasuredScan, breathing_scans
+from dicomnode.dicom.phases import MeasuredScan, breathing_scans, check_not_a_phase
 from dicomnode.dicom.planning import recalculated_doses
 from dicomnode.dicom.recalculated import doses_by_scan, is_of_plan
 from dicomnode.dicom.records import numbered
@@ -120,7 +120,11 @@ def only_case(collection: Collection, pipeline: Pipeline, settings: Settings, pl
         if all(series in beside for series in collection.cts()):
             return case
     if len(runnable) > 1:
-        raise Refusal(f"The input has {len(found)} CT series: {', '.join(c.subject for c in found)}. Give only one.")
+        for series in collection.cts() if not measured else ():
+            check_not_a_phase(collection, series)
+        raise Refusal(
+            f"The input has {len(found)} CT series or 4DCTs: {', '.join(c.subject for c in found)}. Give only one."
+        )
     return runnable[0].link(collection, settings)
 
 

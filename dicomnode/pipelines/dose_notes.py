@@ -14,6 +14,7 @@ from dicomnode.geometry.structure import Structure
 from dicomnode.pipelines.settings import Settings
 
 USUAL_CHANGE = 0.05  # between a recalculated dose and the planned, where that is high
+MAY_HOLD_MOTION = re.compile(r"^(i[gc]?tv|ptv)|^[gc]tv.*(4d|mip)", re.IGNORECASE)
 LEAST_SAMPLES = 39  # whose least and greatest hold 95%
 
 
@@ -88,7 +89,7 @@ def on_average(ct: Series) -> str:
 
 
 def on_margins(structures: Sequence[Structure]) -> Iterator[str]:
-    wide = [f"'{s.name}'" for s in structures if s.kind == "ITV" or re.match(r"i[gc]?tv|ptv", s.name, re.IGNORECASE)]
+    wide = [f"'{s.name}'" for s in structures if s.kind == "ITV" or MAY_HOLD_MOTION.search(s.name)]
     if wide:
         yield (
             f"The margins of {', '.join(wide)} are there for motion, which their doses with breathing count a second "

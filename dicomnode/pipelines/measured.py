@@ -32,7 +32,15 @@ from dicomnode.pipelines.measured_motion import DERIVATION, SHOWN, Measured, sha
 from dicomnode.pipelines.motion_result import MotionResult, followed
 from dicomnode.pipelines.result import digests, provenance
 from dicomnode.pipelines.settings import Progress, Settings
-from dicomnode.pipelines.targets import NO_TARGET, Target, blank_envelopes, occupancies, structure_table, targets_among
+from dicomnode.pipelines.targets import (
+    NO_STRUCTURES,
+    NO_TARGET,
+    Target,
+    blank_envelopes,
+    occupancies,
+    structure_table,
+    targets_among,
+)
 from dicomnode.registration.images import Reference
 
 FIRST_SERIES_NUMBER = 4100
@@ -63,8 +71,8 @@ def follow_measured(
 
     progress("Sampling the motion", 0.7)
     on_phases = [
-        structures if series is case.ct else _propagated(structures, field, grid_of(series))
-        for series, field in zip(scan.series, orbit.fields, strict=True)
+        structures if series is case.ct else _propagated(structures, field, grid_of(series), drawn)
+        for series, field in zip(scan.series, measured.fields, strict=True)
     ]
     targets = [
         Target.of(target, swept_by(target, orbit, swept, grid), envelope, motions, settings.confidence, grid)
@@ -104,10 +112,12 @@ def follow_measured(
     }
     key = fingerprint(digests(case.anatomy), settings.targets, settings.confidence, settings.seed, device.type)
     envelopes = [roi for target in targets for roi in (target.swept, target.envelope)]
-    sets = dict(zip(scan.series, on_phases, strict=True)) | {case.ct: structures}
+    shifted = _propagated(envelopes, measured.shifted, grid_of(scan.series[0])) if measured.shift_mm else envelopes
+    sets = {series: [*rois, *shifted] for series, rois in zip(scan.series, on_phases, strict=True)}
+    sets[case.ct] = [*structures, *envelopes]
 
     def objects() -> Iterator[Dataset | Path]:
-        yield from _structure_sets(sets if structures else {}, envelopes, key)
+        yield from _structure_sets(sets if structures else {}, key)
         yield from measured.objects
         for dose in doses:
             yield from dose.objects(case.ct, key, LABEL, DERIVATION, measured.registration_uids)
@@ -116,9 +126,8 @@ def follow_measured(
     paths = regions = None
     if points is not None:
         start = orbit.breath.vectors.new_tensor(points)
-        paths, regions = followed(
-            start, zip(percents, orbit.states, orbit.at(start), strict=True), motions, settings.confidence
-        )
+        moved = zip(percents, orbit.states, (field(start) for field in measured.fields), strict=True)
+        paths, regions = followed(start, moved, motions, settings.confidence)
     ends = (
         (read_ct(scan.series[k]), [on_phases[k][structures.index(target)] for target in drawn])
         for k in (int(orbit.states.argmin()), int(orbit.states.argmax()))
@@ -128,8 +137,10 @@ def follow_measured(
     return MotionResult(summary, case.ct.first, objects(), paths, *about)
 
 
-def _propagated(structures: Sequence[Structure], forward: DisplacementField, image: Grid) -> list[Structure]:
-    """Couch, bolus and isocentre stay. An ROI that was whole, and moves out of the scan, gets TG-263's `~`."""
+def _propagated(
+    structures: Sequence[Structure], forward: DisplacementField, image: Grid, targets: Sequence[Structure] = ()
+) -> list[Structure]:
+    """Couch, bolus and isocentre stay. A target, or an ROI that was whole, gets TG-263's `~` if it leaves the scan."""
     if not structures:
         return []
     nodes = Grid.covering(forward.grid.low, forward.grid.high, forward.grid.spacing / 1.5, image.frame)
@@ -139,18 +150,21 @@ def _propagated(structures: Sequence[Structure], forward: DisplacementField, ima
     found = []
     for roi in structures:
         moved = roi.propagated(forward, backward, image) if roi.is_anatomy else roi.on_slices(image.z)
+        moved = moved if moved.planes or not (roi.is_anatomy and roi.has_volume) else roi.shifted_by(forward, image)
         whole = (
             roi.is_anatomy and roi.has_volume and roi.slices[0] < roi.planes[0].z <= roi.planes[-1].z < roi.slices[-1]
         )
-        cut = whole and not image.contains(forward(forward.vectors.new_tensor(roi.vertices()))).all()
+        cut = (whole or roi in targets) and not image.contains(
+            forward(forward.vectors.new_tensor(roi.vertices()))
+        ).all()
         found.append(replace(moved, name=f"{roi.name[:63].removesuffix('~')}~") if cut else moved)
     return found
 
 
-def _structure_sets(sets: dict[Series, list[Structure]], envelopes: Sequence[Structure], key: str) -> Iterator[Dataset]:
+def _structure_sets(sets: dict[Series, list[Structure]], key: str) -> Iterator[Dataset]:
     for number, (series, structures) in enumerate(sets.items()):
         name = gating_of(series).name if series.gating and not series.is_projection else "planning CT"
-        rois = [roi.on_slices(series.z) for roi in (*structures, *envelopes)]
+        rois = [roi.on_slices(series.z) for roi in structures]
         like, own_key = parse(series.first.path, pixels=False), f"{key} {number}"
         yield write_structures(
             rois, series.images, like, own_key, f"{LABEL}, {name}", FIRST_SERIES_NUMBER + number, DERIVATION
@@ -166,11 +180,11 @@ def _on_what_is_shown(shown: dict[Structure, float], targets: Sequence[Structure
 
 def _notes(case: MeasuredCase, settings: Settings, cycle: Cycle | None, has_targets: bool) -> Iterator[str]:
     if not has_targets:
-        yield NO_TARGET
+        yield NO_TARGET if case.structure_set else NO_STRUCTURES
     if case.ct.is_projection and case.structure_set:
         yield on_average(case.ct)
-    if cycle or settings.diaphragm_mm is not None or settings.surface_mm is not None:
-        yield "The motion is the 4DCT's own. A given amplitude or trace serves only the comparison with a static CT."
+    if cycle or settings.input_state or settings.diaphragm_mm is not None or settings.surface_mm is not None:
+        yield "The motion is the 4DCT's own. A given amplitude, state or trace serves only to compare a static CT."
 
 
 def _where_it_moves(breath: DisplacementField, reference: Reference) -> np.ndarray:

@@ -19,10 +19,10 @@ from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.transforms import RigidTransform
+from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
-from dicomnode.motion.orbit import Orbit, from_mid_position, time_shares
+from dicomnode.motion.orbit import Orbit, bony_offset, from_mid_position, time_shares
 from dicomnode.motion.population import excursion_mm
 from dicomnode.motion.samples import USUAL_SPREAD, Errors, Motions
 from dicomnode.pipelines.fraction_store import FractionStore, PhaseField
@@ -32,7 +32,8 @@ from dicomnode.registration.checks import LARGEST_SHIFT_MM, MOST_DISTORTED
 from dicomnode.registration.images import Reference
 
 FIRST_SERIES_NUMBER = 4400
-VOXEL_MM = 2.0
+VOXEL_MM, NOTED_SHIFT_MM = 2.0, 1.0
+CALM_VOXELS, CALM_MM = 0.8, 2.5  # the sigma by which a phase is smoothed: the smaller of the two
 SHOWN = 0.9  # the least share of a target or of the high dose that the phases must show
 UNSEEN_FACTOR, UNSEEN_MM = 6.0, 30.0  # by which the error has grown at this distance beyond the phases
 DERIVATION = "From the motion in a measured 4DCT, by deformable registration, and not reviewed. Research use only."
@@ -42,7 +43,9 @@ DERIVATION = "From the motion in a measured 4DCT, by deformable registration, an
 class Measured:
     scan: MeasuredScan
     reference: Reference  # the planning anatomy
-    orbit: Orbit  # with an instant for each phase
+    orbit: Orbit  # with an instant for each phase, for a patient who lies as in the planning anatomy
+    fields: list[DisplacementField]  # to the phases themselves
+    shifted: DisplacementField  # how the patient lay in them, if the planning anatomy is another scan
     registered: dict[Series, PhaseField]
     seed: int
 
@@ -56,9 +59,9 @@ class Measured:
         store: FractionStore | None,
         progress: Callable[[float], None],
     ) -> Measured:
-        """An average is too blurred to be registered, so a phase stands in and its motion is taken from the mean."""
+        """Phases are registered to a phase, since no other CT is as like them. A static CT is then tied to that one."""
         start, fixed, device = ct, reference, reference.image.device
-        if ct.is_projection:
+        if ct not in scan.series:
             start = min(scan.series, key=lambda series: abs(gating_of(series).phase_percent - 50))
             fixed = Reference.of(read_ct(start).to(device))
         registered = {}
@@ -66,16 +69,29 @@ class Measured:
             progress(number / len(scan.series))
             if series is not start:
                 registered[series] = _register(start, fixed, series, number, store)
-        like = next(iter(registered.values())).field
-        still = replace(like, vectors=torch.zeros_like(like.vectors))
-        fields = [registered[s].field.resampled_to(like.grid) if s in registered else still for s in scan.series]
-        percents = [gating_of(series).phase_percent for series in scan.series]
+            elif start is not ct and not ct.is_projection:
+                registered[series] = _register(ct, reference, start, number, store)
+        like = next(found.field for series, found in registered.items() if series is not start)
+        fields = [like.scaled(0) if s is start else registered[s].field.resampled_to(like.grid) for s in scan.series]
+        percents, shifted = [gating_of(series).phase_percent for series in scan.series], like.scaled(0)
         if ct.is_projection:
             weights = time_shares(percents) * np.isin(np.round(percents) % 100, ct.averaged)
             if not weights.any():
                 raise Refusal(f"{ct.name} is an average of phases that the 4DCT does not have. Send those.")
             fields = from_mid_position(fields, weights)
-        return cls(scan, reference, Orbit.measured(fields, percents, reference.body), registered, seed)
+        elif start in registered:
+            fields = [registered[start].field.then(field) for field in fields]
+            shifted = bony_offset(Orbit.measured(fields, percents, reference.body), reference.body)
+        unshifted = [replace(field, vectors=field.vectors - shifted.vectors) for field in fields]
+        return cls(
+            scan, reference, Orbit.measured(unshifted, percents, reference.body), fields, shifted, registered, seed
+        )
+
+    @cached_property
+    def shift_mm(self) -> float:
+        """The mean over the body."""
+        inside = self.reference.body.resampled_to(self.shifted.grid).values > 0.5
+        return float(self.shifted.vectors[:, inside].norm(dim=0).mean())
 
     @cached_property
     def motions(self) -> Motions:
@@ -124,7 +140,8 @@ class Measured:
         return [found.facts["registration_uid"] for found in self.registered.values()]
 
     def doubts(self) -> list[str]:
-        return [
+        shift = f"The patient lay {self.shift_mm:.1f} mm apart in the planning CT and the 4DCT. That is left out."
+        return [shift] * (self.shift_mm > NOTED_SHIFT_MM) + [
             f"The registration of {series.name} may have failed, or the phase has artefacts: the patient as a whole "
             f"moved {found.facts['shift_mm']:.0f} mm, and {found.facts['distorted']:.0%} of the tissue halved or "
             "doubled. Check the contours on it."
@@ -144,6 +161,11 @@ def check_shows(scan: MeasuredScan, dose: Volume) -> None:
         raise Refusal(f"The 4DCT shows only {share:.0%} of the plan's high dose. Send one that covers the target.")
 
 
+def _calmed(image: Volume) -> Volume:
+    """A phase is noisy, and noise draws a registration toward half a voxel, where interpolation averages it."""
+    return image.resampled_to(image.grid, np.minimum(CALM_VOXELS * image.grid.spacing, CALM_MM))
+
+
 def _register(start: Series, fixed: Reference, phase: Series, number: int, store: FractionStore | None) -> PhaseField:
     device = fixed.image.device
     key = fingerprint("phase", digests(start.images), digests(phase.images), number, device.type)
@@ -151,7 +173,9 @@ def _register(start: Series, fixed: Reference, phase: Series, number: int, store
         return store.get_phase(key, device)
     identity = RigidTransform.identity(start.frame, phase.frame)
     try:
-        found = TvAlignment.of(fixed, read_ct(phase), identity, finest_mm=VOXEL_MM)
+        found = TvAlignment.of(
+            replace(fixed, image=_calmed(fixed.image)), _calmed(read_ct(phase)), identity, finest_mm=VOXEL_MM
+        )
     except Refusal as refusal:
         raise Refusal(f"{phase.name} (series {phase.uid}): {refusal}") from refusal
     label = f"DEFORM 4DCT {gating_of(phase).name}"

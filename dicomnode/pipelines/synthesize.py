@@ -27,7 +27,15 @@ from dicomnode.pipelines.motion_result import MotionResult, followed
 from dicomnode.pipelines.predicted_motion import Predicted
 from dicomnode.pipelines.result import digests, provenance
 from dicomnode.pipelines.settings import OF_DOSES, Progress, Settings, no_progress
-from dicomnode.pipelines.targets import NO_TARGET, Target, blank_envelopes, occupancies, structure_table, targets_among
+from dicomnode.pipelines.targets import (
+    NO_STRUCTURES,
+    NO_TARGET,
+    Target,
+    blank_envelopes,
+    occupancies,
+    structure_table,
+    targets_among,
+)
 
 FIRST_SERIES_NUMBER = 4000
 LABEL = "SYNTH 4D"
@@ -78,8 +86,8 @@ def synthesize(
 
     notes = [*(n for target in targets for n in target.notes(ct.grid)), *case.notes, *predicted.doubts(), *on_doses]
     if not targets:
-        notes.append(NO_TARGET)
-    elif not predicted.state_known:
+        notes.append(NO_TARGET if case.structure_set else NO_STRUCTURES)
+    elif predicted.diaphragm_mm and not predicted.state_known:
         notes.append(
             "The CT may have caught the tumour at either end of a breath, so the envelopes reach a whole breath "
             "each way, beyond the phases. If its state is known, give --input-state."

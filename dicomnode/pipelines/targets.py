@@ -21,17 +21,21 @@ from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.samples import Motions
 from dicomnode.motion.targets import MANAGED_MM, Reach, Track
+from dicomnode.pipelines.dose_notes import MAY_HOLD_MOTION
 
 SEG_SERIES_NUMBER = 4200
 TUMOUR = re.compile(r"gtv|tumou?r|lesion|nodule", re.IGNORECASE)
 HOLDS_MOTION = re.compile(r"i[gc]?tv", re.IGNORECASE)
 NO_TARGET = "No ROI is a GTV or is named as a tumour, so there is no envelope."
+NO_STRUCTURES = "No structure set is followed, so there is no envelope."
 
 
 def targets_among(structures: Sequence[Structure], names: Sequence[str]) -> list[Structure]:
     solid = [structure for structure in structures if structure.has_volume]
     if unknown := set(names) - {structure.name for structure in solid}:
-        raise Refusal(f"No ROI with contours is named {sorted(unknown)}. There are: {[s.name for s in solid]}.")
+        raise Refusal(
+            f"No ROI with contours is named '{min(unknown)}'. There are: {', '.join(s.name for s in solid) or 'none'}."
+        )
     if names:
         return [structure for structure in solid if structure.name in names]
     lung = re.compile(r"lungs?\W*(_[lr])?\s*(-|minus|sub)", re.IGNORECASE)  # Lung-GTV is lung
@@ -92,6 +96,8 @@ class Target:
                 f"'{name}' may move more than {MANAGED_MM:g} mm, above which AAPM TG-76 asks that motion be managed: "
                 f"{found['likely']:.1f} mm (95% interval {found['low']:.1f} to {found['high']:.1f})."
             )
+        if MAY_HOLD_MOTION.search(name):
+            yield f"By its name, '{name}' may hold its motion already. Its envelopes would then count that twice."
         if any(plane.z in image.z[[0, -1]] for plane in self.envelope.planes):
             yield f"The end of the CT cuts off '{self.envelope.name}', so it may not hold '{name}'."
 

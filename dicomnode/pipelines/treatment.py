@@ -14,7 +14,7 @@ from dicomnode.pipelines.settings import Settings
 
 WORDS = {
     "free": "in free breathing",
-    "gated": "gated, with the motion that is left in a gate of 35% of a breath",
+    "gated": "gated, within 35% of a breath from end-exhale, or from end-inhale if it was planned near there",
     "breath-hold": "in breath-holds",
     "tracked": "with beams that follow the target",
 }
@@ -43,7 +43,8 @@ class Treatment:
 
     @property
     def words(self) -> str:
-        return f"The treatment is taken to be {WORDS[self.technique]} ({self.source}). If it is not, give --breathing."
+        remedy = "" if self.source == "given" else " If it is not, give --breathing."
+        return f"The treatment is taken to be {WORDS[self.technique]} ({self.source}).{remedy}"
 
     def during(self, motions: Motions) -> Motions:
         """A gated patient who was planned on no stated phases is taken to be set up to the gate's mean position."""

@@ -22,6 +22,7 @@ from dicomnode.registration.total_variation import local_correlation, register_t
 FINEST_MM, COARSEST_MM, MOST_VOXELS = 1.25, 6.0, 4e6
 LEAST_CORRELATION = 0.45  # so free a field reaches 0.36 between a head and a chest
 ROUND_TRIP_MM = 3.0
+ROOM_MM = np.array([15, 15, 45])  # around the patient: a phantom's ends move by a whole breath
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +82,7 @@ def _voxels(reference: Reference, scan: Scan, to_scan: RigidTransform, finest_mm
     patient = ndimage.binary_opening(coarse.numpy() > -930, np.ones((1, 4, 4)))
     low, high = coarse.grid.box_of(patient) if patient.any() else (own.low, own.high)
     view = to_scan.inverse().box(*scan.view.grid.box_of(scan.view.numpy() > 0))
-    low, high = np.max([low - 15, view[0] - 15, own.low], axis=0), np.min([high + 15, view[1] + 15, own.high], axis=0)
+    low, high = np.max([low - ROOM_MM, view[0] - 15, own.low], 0), np.min([high + ROOM_MM, view[1] + 15, own.high], 0)
     if (high - low).min() < 25:
         raise Refusal("The two images have less than 25 mm in common along one axis. Check that they show one site.")
     spacing = own.spacing.clip(finest_mm, COARSEST_MM)
