@@ -69,7 +69,8 @@ def test_the_installed_demo_gets_a_4dct_and_a_delivered_dose_back(from_wheel, tm
     assert printed.endswith(f"{tmp_path / 'demo/report.html'}\n")
     assert "DVH of GTV" in (tmp_path / "demo/report.html").read_text()
     assert len({image.SeriesInstanceUID for image in objects_in(tmp_path / "demo/dicom", "CT")}) == 12
-    assert objects_in(tmp_path / "demo/dicom", "RTDOSE")[0].SeriesDescription == "ACCUM 3/5 fx"
+    doses = [dose.SeriesDescription for dose in objects_in(tmp_path / "demo/dicom", "RTDOSE")]
+    assert doses == ["SYNTH 4D DOSE", "ACCUM 3/5 fx"]
     # The phantom's tumour drifts out of the high dose.
     coverage = json.loads((tmp_path / "demo/summary.json").read_text())["structures"]["PTV"]["metrics"]["D98%"]
     assert coverage["low"] <= coverage["delivered"] <= coverage["high"] < coverage["planned"]

@@ -50,8 +50,8 @@ def read_with_rt_utils(folder):
 
 
 def test_orthanc_gets_ten_phases_the_average_and_the_mip_each_with_a_structure_set(received):
-    assert sorted(folder.name for folder in received.iterdir()) == sorted([*PHASES, "AVG", "MIP"])
-    for folder in received.iterdir():
+    assert {folder.name for folder in received.iterdir()} == {*PHASES, "AVG", "MIP", "SYNTH 4D OCCUPANCY"}
+    for folder in (received / name for name in (*PHASES, "AVG", "MIP")):
         slices, (structures,) = objects_in(folder, "CT"), objects_in(folder, "RTSTRUCT")
         (series,) = structures.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0][0x30060014]
         assert len(slices) == 99
@@ -72,12 +72,14 @@ def test_the_average_and_the_mip_are_those_of_the_phases(received):
 
 def test_rt_utils_finds_the_tumour_on_its_tissue_lower_at_inhale_and_inside_the_envelope(received):
     envelope, heights = read_with_rt_utils(received / "MIP").get_roi_mask_by_name("IGTV^synth"), {}
+    wider = read_with_rt_utils(received / "MIP").get_roi_mask_by_name("Env95_GTV^synth")
     for phase in ("0.0%", "50.0%"):
         structures = read_with_rt_utils(received / phase)
         (name,) = (name for name in structures.get_roi_names() if name.startswith("Tumor"))
         tumour = structures.get_roi_mask_by_name(name)
         assert np.median(hounsfield(received / phase / "ct").transpose(1, 2, 0)[tumour]) > -100
         assert envelope[tumour].mean() > 0.99
+        assert wider[tumour].all()
         heights[phase] = 3.0 * tumour.nonzero()[2].mean()
     assert 1 < heights["50.0%"] - heights["0.0%"] < 15
 

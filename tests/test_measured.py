@@ -12,6 +12,7 @@ from dicomnode.pipelines import measured_motion
 from dicomnode.pipelines.cases import candidates, only_case
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.settings import Settings
+from dicomnode.pipelines.staging import save_object
 from dicomnode.pipelines.synthesize import synthesize
 from dicomnode.report.folder import write_result
 from tests import breathing_phantom, builders
@@ -123,7 +124,7 @@ def test_a_noisy_phantoms_4d_dose_is_the_analytic_blur_within_one_percent(course
     assert np.abs(dose.numpy() - expected)[np.hypot(x, y) < 33].max() < 0.6
 
 
-def test_a_patient_who_shifted_before_the_4dct_has_shifted_structures_and_the_planned_dose(course):
+def test_a_patient_who_shifted_before_the_4dct_has_shifted_structures_and_the_planned_dose(course, tmp_path):
     rois = [("GTV", prism(square(10), range(-9, 10, 3))), ("Speck", prism(square(1, (15, 0)), [0]))]
     builders.structure_set(
         course.folder / "rtstruct.dcm", rois, course.ct, SOPInstanceUID=course.structures.SOPInstanceUID
@@ -136,7 +137,8 @@ def test_a_patient_who_shifted_before_the_4dct_has_shifted_structures_and_the_pl
         60, abs=0.05
     )
     assert any("lay 6.2 mm apart" in note for note in result.summary["notes"])
-    on_a_phase = next(iter(result.objects))
+    save_object(next(iter(result.objects)), tmp_path / "out")
+    (on_a_phase,) = objects_in(tmp_path / "out", "RTSTRUCT")
     for name, x in (("GTV", 6), ("Env95_GTV^4dct", 6), ("Speck", 21)):
         assert centroid(contours(on_a_phase, name))[0] == pytest.approx(x, abs=0.4)
 

@@ -120,7 +120,7 @@ def structure_table(
 def occupancies(targets: Sequence[Target], ct: Series, key: str, label: str) -> Iterator[Dataset]:
     if targets:
         maps = [(target.structure, target.occupancy) for target in targets]
-        yield write_probabilities(maps, ct, f"{key} occupancy", f"{label}, OCCUPANCY", SEG_SERIES_NUMBER)
+        yield write_probabilities(maps, ct, f"{key} occupancy", f"{label} OCCUPANCY", SEG_SERIES_NUMBER)
 
 
 def _volume_cc(structure: Structure) -> float | None:
