@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from dicomnode.cli import compute
+from dicomnode.errors import Refusal
+from dicomnode.geometry.solids import Plane
 from dicomnode.geometry.structure import Structure
 from dicomnode.pipelines.cases import only_case
 from dicomnode.pipelines.settings import Settings
-from dicomnode.pipelines.targets import blank_envelopes
+from dicomnode.pipelines.targets import blank_envelopes, targets_among
 from dicomnode.pipelines.treatment import Treatment
 from tests import builders
 from tests.breathing_phantom import BreathingCourse, states
@@ -145,6 +147,12 @@ def test_each_plan_on_the_ct_has_its_own_dose_and_a_part_of_one_has_none(course)
     case = only_case(collect(course.folder), "synthesize", Settings())
     assert [each.dose.first.uid for each in case.doses] == [course.dose.SOPInstanceUID]
     assert "no 4D dose" in case.notes[0]
+
+
+def test_what_does_not_breathe_is_no_target():
+    couch = Structure("Couch", "a", (Plane(0.0, (builders.square(5),)),), np.arange(3.0), kind="SUPPORT")
+    with pytest.raises(Refusal, match="No anatomical ROI with contours is named 'Couch'"):
+        targets_among([couch], ["Couch"])
 
 
 def test_an_envelope_never_takes_the_name_of_a_drawn_roi():

@@ -1,4 +1,4 @@
-"""A 4DCT's breathing, found by registering the planning anatomy to each of its phases."""
+"""A 4DCT's breathing, found by registration and followed from the planning anatomy."""
 
 from __future__ import annotations
 

@@ -31,10 +31,10 @@ NO_STRUCTURES = "No structure set is followed, so there is no envelope."
 
 
 def targets_among(structures: Sequence[Structure], names: Sequence[str]) -> list[Structure]:
-    solid = [structure for structure in structures if structure.has_volume]
+    solid = [structure for structure in structures if structure.is_anatomy and structure.has_volume]
     if unknown := set(names) - {structure.name for structure in solid}:
         raise Refusal(
-            f"No ROI with contours is named '{min(unknown)}'. There are: {', '.join(s.name for s in solid) or 'none'}."
+            f"No anatomical ROI with contours is named '{min(unknown)}'. There are: {', '.join(s.name for s in solid) or 'none'}."
         )
     if names:
         return [structure for structure in solid if structure.name in names]
