@@ -33,9 +33,8 @@ NO_STRUCTURES = "No structure set is followed, so there is no envelope."
 def targets_among(structures: Sequence[Structure], names: Sequence[str]) -> list[Structure]:
     solid = [structure for structure in structures if structure.is_anatomy and structure.has_volume]
     if unknown := set(names) - {structure.name for structure in solid}:
-        raise Refusal(
-            f"No anatomical ROI with contours is named '{min(unknown)}'. There are: {', '.join(s.name for s in solid) or 'none'}."
-        )
+        known = ", ".join(structure.name for structure in solid) or "none"
+        raise Refusal(f"No anatomical ROI with contours is named '{min(unknown)}'. There are: {known}.")
     if names:
         return [structure for structure in solid if structure.name in names]
     lung = re.compile(r"lungs?\W*(_[lr])?\s*(-|minus|sub)", re.IGNORECASE)  # Lung-GTV is lung
