@@ -22,7 +22,7 @@ from dicomnode.dicom.header import header_of
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.network import PREPARED
-from dicomnode.node.operations import status
+from dicomnode.node.overview import status
 from dicomnode.node.tables import Case, Delivery, Event, Instance, Job, Patient
 from dicomnode.pipelines.phantom_course import write_course
 from tests import builders

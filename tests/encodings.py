@@ -12,7 +12,7 @@ from pynetdicom import AE
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.network import PREPARED
-from dicomnode.node.operations import status
+from dicomnode.node.overview import status
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
 from tests.builders import item, save

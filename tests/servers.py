@@ -15,7 +15,7 @@ from pathlib import Path
 from dicomnode.node.audit import trail
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
-from dicomnode.node.operations import status
+from dicomnode.node.overview import status
 from tests.real_data import ROOT, program
 
 LOOPBACK = "127.0.0.1"

@@ -14,7 +14,7 @@ from pydicom import uid
 from dicomnode.node.audit import trail
 from dicomnode.node.config import Config
 from dicomnode.node.network import Unavailable, echo
-from dicomnode.node.operations import status
+from dicomnode.node.overview import status
 from dicomnode.node.sections import Remote
 from tests import builders
 from tests.encodings import listening

@@ -8,13 +8,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dicomnode.cli import options
-from dicomnode.cli.terminal import print_notes, progress_bar
+from dicomnode.cli.terminal import print_notes, printable, progress_bar
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.inputs import read_inputs
 from dicomnode.errors import Refusal
 from dicomnode.pipelines.breathing_cases import SynthesisCase
 from dicomnode.pipelines.cases import AccumulationCase, only_case
 from dicomnode.pipelines.points import read_points
+from dicomnode.pipelines.protocol import read_goals
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.settings import DEFAULT_MODEL, PHASE_DESCRIPTION, Method, Progress, Settings
 from dicomnode.pipelines.staging import staged
@@ -103,6 +104,11 @@ def accumulate(
     extra: Annotated[
         list[str] | None, Option(metavar="bounds|eqd2|bed|clinical", help="Also write this as an RTDOSE. Repeatable.")
     ] = None,
+    goals: options.Goals = None,
+    tolerance_percent: Annotated[
+        float, Option(help="Without goals: how far from the plan a metric may end, in percent of the prescription.")
+    ] = 5,
+    alert_percent: Annotated[int, Option(help="The probability of a miss from which an alert is raised.")] = 50,
     metric: options.Metrics = None,
     prescription_gy: options.PrescriptionGy = None,
     breathing: options.Breathing = None,
@@ -134,6 +140,8 @@ def accumulate(
         spread_evenly=spread_evenly,
         alpha_beta=dict(map(_alpha_beta, alpha_beta or ())),
         extras=sorted({name.lower() for name in extra or ()}),
+        tolerance_percent=tolerance_percent,
+        alert_percent=alert_percent,
         metrics=metric or (),
         prescription_gy=prescription_gy,
         breathing=breathing,
@@ -151,6 +159,7 @@ def accumulate(
     )
 
     def run(scratch: Path, progress: Progress) -> Result:
+        protocol = read_goals(goals) if goals else []
         collection = Collection(read_inputs(inputs, scratch).require_readable(), cbct_source or ())
         case = only_case(collection, "accumulate", settings, plan)
         assert isinstance(case, AccumulationCase)
@@ -158,7 +167,7 @@ def accumulate(
         from dicomnode.pipelines.traces import read_trace
 
         cycle = read_trace(trace, case.course.ct.first.patient_id) if trace else None
-        return accumulate(case, settings, progress=progress, cycle=cycle)
+        return accumulate(case, settings, progress=progress, cycle=cycle, goals=protocol)
 
     _write(out, run)
 
@@ -218,4 +227,6 @@ def _write(out: Path, run: Callable[[Path, Progress], Result]) -> None:
 
         write_result(result, folder)
     print_notes(result.summary["notes"])
+    if "alert" in result.summary:
+        print(printable(result.summary["alert"]["headline"]))
     print(f"Report: {out / 'report.html'}")

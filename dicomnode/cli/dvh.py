@@ -22,9 +22,7 @@ NAMED = "LABEL|UID"
 def dvh(
     inputs: options.Inputs,
     metric: options.Metrics = None,
-    goals: Annotated[
-        Path | None, Option(metavar="FILE", help="Clinical goals to judge, one a line: Parotid_L Dmean < 26 Gy.")
-    ] = None,
+    goals: options.Goals = None,
     prescription_gy: options.PrescriptionGy = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="A new folder for the curves as CSV and as a plot, and a report.")

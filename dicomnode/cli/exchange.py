@@ -148,7 +148,7 @@ def _conclude(to: Destination, answers: Sequence["Answer"]) -> None:
 
 
 def fetch(
-    patient_id: Annotated[str, Argument(metavar="PATIENT_ID", help="Exactly as in their DICOM objects.")],
+    patient_id: options.PatientId,
     source: Annotated[
         str | None, Option("--from", metavar="REMOTE", help=f"{REMOTE} Default: all the configuration's sources.")
     ] = None,

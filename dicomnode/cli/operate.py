@@ -1,14 +1,15 @@
 """The commands that look at a node's cases, and move them on."""
 
 from collections import Counter
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_table, printable
 from dicomnode.errors import Refusal
-from dicomnode.node import operations
+from dicomnode.node import audit, operations, overview, tokens
 from dicomnode.node.health import examine
 
 
@@ -18,20 +19,27 @@ def status(config: options.ConfigFile = None, data_dir: options.DataDir = None, 
     Example: dicomnode status --config dicomnode.toml
     """
     configuration, catalog = options.node_at(config, data_dir)
-    found = operations.status(catalog)
+    found = overview.status(catalog)
     health = examine(configuration, catalog, Counter(case["state"] for case in found["cases"]))
     workers = [{"name": p.name, "device": p.device, "version": p.version} for p in health.processes if p.device]
     if json:
         print_json(found | {"health": health.status, "problems": health.problems, "workers": workers})
         return
     keys = "id", "patient_id", "pipeline", "subject", "state"
-    rows = [[*map(case.get, keys), f"{case['reason']} {case['result'] or ''}".strip()] for case in found["cases"]]
+    rows = [[*map(case.get, keys), _remarks(case)] for case in found["cases"]]
     print_table(["Case", "Patient ID", "Pipeline", "Of", "State", "Reason or result"], rows)
     print(f"{found['instances']} objects received.")
     for worker in workers:
         print(f"{printable(worker['name'])} computes on {worker['device']}.")
     for problem in health.problems:
         print(printable(problem))
+
+
+def _remarks(case: dict[str, Any]) -> str:
+    latest, doing = case["latest_result"] or {}, (case["progress"] or {}).get("doing")
+    alert = latest.get("alert") or {}
+    raised = alert.get("raised") and "Earlier result: " * (not latest["current"]) + alert["headline"]
+    return " ".join(filter(None, [raised, doing, case["reason"], case["result"]]))
 
 
 def release(
@@ -53,7 +61,7 @@ def release(
 
     Example: dicomnode release 3f9a1c27b0de --fractions 35
     """
-    values = {
+    values: dict[str, Any] = {
         "fractions": fractions,
         "delivered": delivered,
         "diaphragm_mm": diaphragm_mm,
@@ -65,7 +73,7 @@ def release(
 
 
 def set_amplitude(
-    patient_id: Annotated[str, Argument(metavar="PATIENT_ID", help="Exactly as in their DICOM objects.")],
+    patient_id: options.PatientId,
     diaphragm_mm: Annotated[float | None, Option(help="The dome's excursion from exhale to inhale.")] = None,
     surface_mm: options.Surface = None,
     clear: Annotated[bool, Option("--clear", help="Go back to the route's amplitude, or the population's.")] = False,
@@ -78,7 +86,27 @@ def set_amplitude(
     """
     if [diaphragm_mm is not None, surface_mm is not None, clear].count(True) != 1:
         raise Refusal("Give one of --diaphragm-mm, --surface-mm and --clear.")
-    if operations.set_amplitude(options.node_at(config, data_dir)[1], patient_id, diaphragm_mm, surface_mm):
+    _say_if_known(operations.set_amplitude(options.node_at(config, data_dir)[1], patient_id, diaphragm_mm, surface_mm))
+
+
+def set_trace(
+    patient_id: options.PatientId,
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="A breathing trace: .vxp or CSV.")] = None,
+    clear: Annotated[bool, Option("--clear", help="Go back to a sinusoid.")] = False,
+    config: options.ConfigFile = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Give the shape of a patient's breath, before or after their CT arrives.
+
+    Example: dicomnode set-trace 123456 trace.vxp
+    """
+    if clear == bool(file):
+        raise Refusal("Give either a trace or --clear.")
+    _say_if_known(operations.set_trace(options.node_at(config, data_dir)[1], patient_id, file))
+
+
+def _say_if_known(is_known: bool) -> None:
+    if is_known:
         print("The node will look at this patient's CTs again.")
     else:
         print("Done. Nothing has arrived under this patient ID yet: check its spelling.")
@@ -91,3 +119,43 @@ def retry(case: options.CaseId, config: options.ConfigFile = None, data_dir: opt
     """
     operations.retry(options.node_at(config, data_dir)[1], case)
     print(f"The node will look at case {case} again.")
+
+
+def approve(
+    result: Annotated[Path, Argument(metavar="RESULT", help="The result's folder as `status` lists it, or its name.")],
+    config: options.ConfigFile = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Let the node send a result that waits for approval.
+
+    Example: dicomnode approve 3f9a1c27b0de-71c0e55a9b24
+    """
+    operations.approve(options.node_at(config, data_dir)[1], result.name)
+    print("The result is approved.")
+
+
+def token(
+    name: Annotated[
+        str, Argument(help="Whose it is, for the audit trail. A new name gets a new token.")
+    ] = tokens.FIRST,
+    renew: Annotated[bool, Option("--renew", help="Replace it, which ends its logins.")] = False,
+    revoke: Annotated[bool, Option("--revoke", help="Delete it, which ends its logins.")] = False,
+    config: options.ConfigFile = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Print a token for the web page and its API.
+
+    Example: dicomnode token physics
+    """
+    if renew and revoke:
+        raise Refusal("Give --renew or --revoke, and not both.")
+    catalog, is_new = options.node_at(config, data_dir)[1], False
+    if revoke:
+        tokens.revoke(catalog.folder, name)
+        print(f"The token of {name} is revoked.")
+    else:
+        secret, is_new = tokens.token_of(catalog.folder, name, renew)
+        print(secret)
+    if revoke or is_new:
+        with catalog.transaction() as session:
+            audit.record(session, "revoke-token" if revoke else "make-token", audit.operator(), name=name)

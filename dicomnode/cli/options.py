@@ -51,6 +51,9 @@ Metrics = Annotated[
     list[str] | None,
     Option("--metric", metavar="NAME", help="One more metric, such as D90%, D2cc, V20Gy or V95%[cc]. Repeatable."),
 ]
+Goals = Annotated[
+    Path | None, Option(metavar="FILE", help="Clinical goals to judge, one a line: Parotid_L Dmean < 26 Gy.")
+]
 PrescriptionGy = Annotated[
     float | None, Option(help="What a dose in percent is of. Default: the plan's, if it states one.")
 ]
@@ -67,6 +70,7 @@ ConfigFile = Annotated[
     Option("--config", metavar="FILE", envvar="DICOMNODE_CONFIG", help="The node's configuration, in TOML."),
 ]
 DataDir = Annotated[Path | None, Option(metavar="DIR", help="The node's data. Default: ~/.local/share/dicomnode.")]
+PatientId = Annotated[str, Argument(metavar="PATIENT_ID", help="Exactly as in their DICOM objects.")]
 CaseId = Annotated[str, Argument(metavar="CASE", help="As `status` lists it.")]
 
 

@@ -27,16 +27,18 @@ def serve(
         float | None,
         Option(help="How long nothing must arrive for a patient before work starts. Default: 30."),
     ] = None,
+    web_port: Annotated[int | None, Option(help="Of the web page. Default: 8112, or else a free one.")] = None,
 ) -> None:
     """Run the node until SIGTERM or Ctrl-C.
 
-    With no options it is DICOMNODE on 127.0.0.1:11112, and keeps results until a destination is set.
+    With no options it is DICOMNODE on 127.0.0.1:11112, and keeps results until a destination is set. Its web
+    page is at http://127.0.0.1:8112, and `dicomnode token` prints the login.
 
     Example: dicomnode serve --send-to ORTHANC@127.0.0.1:4242
     """
     from dicomnode.node.daemon import running
 
-    configuration = load_config(config, send_to, port=port, data_dir=data_dir, quiet_seconds=quiet_seconds)
+    configuration = load_config(config, send_to, web_port, port=port, data_dir=data_dir, quiet_seconds=quiet_seconds)
     with running(configuration, stop := _as_a_service(configuration)):
         while not stop.wait(1):
             pass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class Band:
     rows: dict[str, np.ndarray]  # planned and likely; the 95% interval, low and high; the envelope, min and max
     names: tuple[str, ...]
     widths: np.ndarray  # of the samples' own 95% interval, before it is widened
+    samples: np.ndarray  # such a row for each sampled course, where they are kept
 
     def metric(self, name: str) -> dict[str, float | None]:
         at = len(CURVE) + self.names.index(name)
@@ -33,10 +34,21 @@ class Band:
     def width(self, name: str) -> float:
         return float(self.widths[len(CURVE) + self.names.index(name)])
 
+    def sampled(self, name: str) -> np.ndarray:
+        return self.samples[:, len(CURVE) + self.names.index(name)]
+
+    def as_dvh(self, row: np.ndarray) -> Dvh:
+        """Coarser than `likely`: it has the points of CURVE alone."""
+        doses, mean_gy = np.maximum.accumulate(row[: len(CURVE)][::-1]), row[len(CURVE) + self.names.index("Dmean")]
+        return Dvh(doses, CURVE[::-1] / 100 * self.likely.volume_cc[0], float(mean_gy))
+
+    def without_samples(self) -> Band:
+        return replace(self, samples=self.samples[:0].copy())
+
     def scaled(self, factor: float) -> Band:
         """Of a band whose metrics are all doses."""
         rows = {key: row * factor for key, row in self.rows.items()}
-        return Band(self.likely.scaled(factor), rows, self.names, self.widths * factor)
+        return Band(self.likely.scaled(factor), rows, self.names, self.widths * factor, self.samples * factor)
 
     def curves(self) -> dict[str, np.ndarray]:
         return {key: row[: len(CURVE)] for key, row in self.rows.items()}
@@ -78,7 +90,7 @@ class Probe:
         low, high = (np.minimum(low, centre) - resolution).clip(0), np.maximum(high, centre) + resolution
         envelope = {"min": np.minimum(shifted[:2].min(0), low), "max": np.maximum(shifted[:2].max(0), high)}
         rows = {"planned": _row(planned, asked), "likely": centre, "low": low, "high": high, **envelope}
-        return Band(whole, rows, tuple(metric.name for metric in asked.metrics), widths)
+        return Band(whole, rows, tuple(metric.name for metric in asked.metrics), widths, shifted[2:])
 
     def _rows(self, doses: Tensor, whole: Dvh, asked: Asked) -> np.ndarray:
         ordered, order = doses.sort(dim=1, descending=True)

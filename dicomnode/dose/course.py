@@ -42,6 +42,7 @@ class CourseDose:
     squares: Volume  # the sum of the fractions' squared doses
     shares: dict[str, Volume]  # the means of `Day.shares`
     outcomes: list[Outcome]
+    spread: Tensor  # half the width of the 95% interval, at each point that was to be mapped
 
 
 def follow_course(
@@ -51,13 +52,15 @@ def follow_course(
     alpha_beta_gy: Sequence[float],
     generator: torch.Generator,
     asked: Asked = USUAL,
+    mapped: Tensor | None = None,
 ) -> CourseDose:
     """The regions are those with some part in the dose grid."""
     schedule, planned, grid = accumulation.schedule, accumulation.per_fraction, accumulation.plan.grid
     probes = [Probe.of(region, planned, generator) for region in regions]
     outcomes = [Outcome(*pair) for pair in zip(regions, alpha_beta_gy, strict=True)]
     plans = [region.dvh(planned) for region in regions]
-    points = torch.cat([planned.values.new_empty(0, 3), *(probe.points for probe in probes)])
+    mapped = planned.values.new_empty(0, 3) if mapped is None else mapped
+    points = torch.cat([*(probe.points for probe in probes), mapped])
     tissue = Tissue(points, accumulation, variation.lattice, variation.count)
 
     # The sums of the doses and of their squares: most likely on the grid and at the probes, and sampled there.
@@ -75,7 +78,8 @@ def follow_course(
             by_registration = by_registration + received[1] if accumulation.breathing else by_registration
             shares = {name: shares.get(name, 0.0) + where / schedule.total for name, where in day.shares.items()}
         if done == schedule.total:
-            counted = likely.clone()
+            counted, drawn = likely.clone(), sampled[0, len(probes) * POINTS :].cpu().numpy()
+            low, high = np.percentile(drawn, PERCENTILES, axis=1, method="weibull") if len(mapped) else np.empty((2, 0))
         stages = [name for name, at in (("counted", schedule.total), ("projected", schedule.planned)) if at == done]
         in_history = done <= (schedule.delivered or 0)
         for k, (probe, outcome) in enumerate(zip(probes, outcomes, strict=True) if stages or in_history else ()):
@@ -83,7 +87,7 @@ def follow_course(
             ratio = outcome.alpha_beta_gy
             band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), centre[0], own[0], asked)
             if in_history:
-                outcome.history.append(band)
+                outcome.history.append(band.without_samples())
             if "counted" in stages and accumulation.breathing:
                 registered = by_registration[k * POINTS : (k + 1) * POINTS]
                 for source, part in (
@@ -93,14 +97,15 @@ def follow_course(
                     outcome.split[source] = probe.band(plans[k], Volume(likely[0], grid), centre[0], part, asked)
             if stages:
                 plan = probe.region.dvh(Volume(radiobiology.bed(planned.values, planned.values**2, ratio), grid))
-                effect, at, drawn = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (likely, centre, own))
-                bed = probe.band(plan.scaled(done), Volume(effect, grid), at, drawn)
+                effect, at, each = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (likely, centre, own))
+                bed = probe.band(plan.scaled(done), Volume(effect, grid), at, each).without_samples()
                 for stage in stages:
                     outcome.bands.update(
                         {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}
                     )
     means = {name: Volume(share, grid) for name, share in shares.items()}
-    return CourseDose(Volume(counted[0], grid), Volume(still, grid), Volume(counted[1], grid), means, outcomes)
+    total, squares = (Volume(values, grid) for values in counted)
+    return CourseDose(total, Volume(still, grid), squares, means, outcomes, points.new_tensor((high - low) / 2))
 
 
 def voxel_bounds(accumulation: Accumulation, variation: Variation, likely: Volume) -> tuple[Volume, Volume]:

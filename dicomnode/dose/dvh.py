@@ -108,7 +108,7 @@ class Region:
     @property
     def coverage(self) -> float:
         """The share of the structure that lies inside the dose grid."""
-        return min(float(self.weights_cc.sum()) / self.volume_cc, 1.0) if self.volume_cc else 0.0
+        return min(float(self.weights_cc.sum() / self.volume_cc), 1.0) if self.volume_cc else 0.0
 
     def mean_of(self, volume: Volume) -> float:
         return float(volume.sample(self.points).double() @ self.weights_cc / self.weights_cc.sum())

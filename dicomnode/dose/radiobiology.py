@@ -33,8 +33,12 @@ def alpha_beta_of(structure: Structure, given: Mapping[str, float]) -> float:
     """Of the patterns that name it, the most specific: the one with the most plain characters."""
     if patterns := [pattern for pattern in given if names(pattern, structure)]:
         return given[max(sorted(patterns), key=lambda pattern: len(pattern) - 1.5 * len(re.findall("[*?]", pattern)))]
-    # The type PTV says nothing: planners give it to margins and to what is left of an organ beside the target.
-    return TARGET_GY if structure.kind in ("GTV", "CTV") or TARGET.match(structure.name) else OTHER_GY
+    return TARGET_GY if is_target(structure) else OTHER_GY
+
+
+def is_target(structure: Structure) -> bool:
+    """The type PTV says nothing: planners give it to margins and to what is left of an organ beside the target."""
+    return structure.kind in ("GTV", "CTV") or bool(TARGET.match(structure.name))
 
 
 def alpha_beta_map(regions: Sequence[Region], given: Mapping[str, float], grid: Grid, device: torch.device) -> Tensor:

@@ -92,6 +92,10 @@ class DisplacementField:
             raise ArithmeticError(f"the field has no inverse: {error_mm:.1f} mm of error remain")
         return found
 
+    def approximate_preimage(self, points: Tensor) -> Tensor:
+        """Good enough for a contour or a picture, also where the field slides and has no inverse."""
+        return self.nearest_preimage(points, 0.05)[0]
+
     def nearest_preimage(self, points: Tensor, tolerance_mm: float = 0.01) -> tuple[Tensor, float]:
         """With the largest distance by which one still misses.
 

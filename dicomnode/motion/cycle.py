@@ -15,7 +15,7 @@ STEP_S = 0.02
 NODES = 200  # of the mean cycle
 PERIOD_S = (1.0, 15.0)
 COARSEST_STEP_S = 0.5
-LONGEST_S = 2 * 3600
+LONGEST_S, EXCERPT_S = 2 * 3600, 180
 FEWEST_BREATHS = 5
 LARGEST_LAG_PERCENT = 10.0
 CLEAR_DWELL = 0.05  # see _Trace.dwell; a chest marker can show a slight dwell at the wrong end
@@ -45,10 +45,18 @@ class Cycle:
     reach: tuple[float, float] = (0.0, 1.0)
     facts: dict[str, Any] = field(default_factory=dict, hash=False)
     notes: tuple[str, ...] = ()
+    excerpt: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # of the trace: seconds and states
 
     @classmethod
     def sinusoid(cls) -> Cycle:
         return cls()
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Cycle:
+        """The inverse of `asdict`."""
+        sequences: dict[str, Any] = {name: tuple(values[name]) for name in ("curve", "reach", "notes")}
+        sequences["excerpt"] = tuple(map(tuple, values["excerpt"]))
+        return cls(**values | sequences)
 
     @classmethod
     def from_trace(
@@ -69,7 +77,7 @@ class Cycle:
         breaths, source, notes = _oriented(trace, inhale, end_inhales_s)
         facts = breaths.facts() | {"amplitude_unit": unit, "inhale_direction_from": source}
         curve = tuple(breaths.curve.tolist())
-        return cls(curve, breaths.lag_percent(), breaths.reach, facts, (*notes, *_notes(facts)))
+        return cls(curve, breaths.lag_percent(), breaths.reach, facts, (*notes, *_notes(facts)), breaths.excerpt())
 
     def state_at(self, phase_percent: float) -> State:
         """The phase is the time since end-inhale, as a share of the cycle."""
@@ -155,6 +163,7 @@ class _Breaths:
         low, self.amplitude = mean.min(), float(np.ptp(mean))
         if rows.std(0).mean() > 0.3 * self.amplitude:
             raise _not_breathing("its cycles differ too much in depth and level")
+        self.states = (signal - low) / self.amplitude
         self.curve = (np.roll(mean, -mean.argmax()) - low) / self.amplitude
         exhales, inhales = (rows.min(1) - low) / self.amplitude, (rows[:, -1] - low) / self.amplitude
         least, most = float(np.percentile(exhales, 2.5)), float(np.percentile(inhales, 97.5))
@@ -196,6 +205,11 @@ class _Breaths:
 
     def lag_percent(self) -> float:
         return min(self._loop_percent(), LARGEST_LAG_PERCENT)
+
+    def excerpt(self) -> tuple[tuple[float, float], ...]:
+        part = slice(0, round(EXCERPT_S / STEP_S), round(0.1 / STEP_S))
+        seconds = self.trace.time_s[part] - self.trace.time_s[0]
+        return tuple(zip(seconds.round(2).tolist(), self.states[part].round(3).tolist(), strict=True))
 
     def facts(self) -> dict[str, Any]:
         reasons, counts = np.unique(self.faults[self.faults != ""], return_counts=True)

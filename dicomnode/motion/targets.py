@@ -128,7 +128,7 @@ def swept_by(target: Structure, orbit: Orbit, named: Structure, image: Grid) -> 
 
 def _moved(target: Structure, field: DisplacementField, grid: Grid) -> Volume:
     nodes = Grid.covering(grid.low, grid.high, max(2.5, 2 * grid.spacing[0]), grid.frame)
-    origins = field.nearest_preimage(nodes.points(field.device), 0.05)[0]
+    origins = field.approximate_preimage(nodes.points(field.device))
     return target.depth_on(grid, DisplacementField.from_positions(origins, nodes, nodes.frame))
 
 

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from pydicom.uid import UID, SegmentationStorage
+from pydicom.uid import UID, ComprehensiveSRStorage, EncapsulatedPDFStorage, SegmentationStorage
 from pynetdicom.status import code_to_category
 
 from dicomnode.node.network import Stalled
 
 DUPLICATE, CLASS_NOT_SUPPORTED = 0x0111, 0x0122
 NOT_ACCEPTED = "it does not accept {.name}"
+OPTIONAL = SegmentationStorage, ComprehensiveSRStorage, EncapsulatedPDFStorage
 
 
 class Answer(NamedTuple):
@@ -17,8 +18,8 @@ class Answer(NamedTuple):
 
     @property
     def state(self) -> str:
-        """Many planning systems have no use for a SEG, and nothing is wrong with them."""
-        if self.refusal == NOT_ACCEPTED.format(SegmentationStorage):
+        """Many planning systems have no use for a SEG or a report, and nothing is wrong with them."""
+        if self.refusal in map(NOT_ACCEPTED.format, OPTIONAL):
             return "declined"
         return "refused" if self.refusal else "warned" if self.warning else "sent"
 

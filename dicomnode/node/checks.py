@@ -1,6 +1,7 @@
 """What can be told of a configuration without starting the node."""
 
 import os
+import ssl
 from collections.abc import Iterator
 
 from dicomnode.errors import Refusal
@@ -8,15 +9,22 @@ from dicomnode.node import stow, tls
 from dicomnode.node.catalog import check_folder
 from dicomnode.node.config import Config
 from dicomnode.node.health import Health, on_certificate
-from dicomnode.node.sections import Party
+from dicomnode.node.sections import WEB_PORT, Party
 from dicomnode.pipelines.models import load_model, model_bytes
+from dicomnode.pipelines.protocol import read_goals
 
 
 def check_files(config: Config) -> None:
     if config.tls:
         tls.context(config.tls, as_server=True)
+    if config.web.certificate and config.web.key:
+        tls.identify(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), config.web.certificate, config.web.key, "web")
     for to in config.destinations:
-        stow.authorization(to)
+        stow.authorization(to.authorization_file)
+    if config.webhook:
+        stow.authorization(config.webhook.authorization_file)
+    for file in filter(None, (route.goals for route in config.routes)):
+        read_goals(file)
 
 
 def check_models_and_folder(config: Config) -> None:
@@ -48,10 +56,16 @@ def described(config: Config) -> Iterator[tuple[str, str]]:
         matched = " and ".join(f"{name} is {value}" for name, value in terms.items() if value is not None)
         titles = ", ".join(to.ae_title for to in config.destinations_among(route.destinations))
         fate = f"for {titles}" if titles else "and keeps the result"
+        fate += ", once approved" * route.approve + f", with the goals in {route.goals}" * bool(route.goals)
         yield "Runs", f"{route.pipeline}{f' if {matched}' if matched else ''}, {fate}"
     for to in config.destinations:
         yield "Sends", f"{', '.join(to.kinds).upper()} to {to.ae_title} at {to.where}{'' if to.url else f', {how(to)}'}"
     yield from (("Fetches", f"from {source.ae_title} at {source.where}, {how(source)}") for source in config.sources)
+    if (web := config.web).enabled:
+        port = web.port or f"{WEB_PORT} or, if that is taken, a free port"
+        yield "Web page", f"on {web.host}:{port}, {'in' if web.certificate else 'without'} TLS"
+    if config.webhook:
+        yield "Alerts", f"to the webhook at {config.webhook.url.host}"
     if config.monitoring:
         yield "Monitoring", f"/health and /metrics on {config.monitoring.host}:{config.monitoring.port}"
     yield "Deletes", f"a finished patient after {config.retention.days:g} days" if config.retention else "nothing"

@@ -10,16 +10,20 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.header import Header, silence_pydicom
 from dicomnode.errors import Refusal
+from dicomnode.motion.cycle import Cycle
+from dicomnode.node import progress
 from dicomnode.pipelines.accumulate import accumulate, register_ahead
 from dicomnode.pipelines.breathing_cases import SynthesisCase
 from dicomnode.pipelines.cases import link
 from dicomnode.pipelines.fraction_store import FractionStore
+from dicomnode.pipelines.goals import Goal
 from dicomnode.pipelines.settings import Settings
 from dicomnode.pipelines.staging import staged_once
 from dicomnode.pipelines.synthesize import synthesize
@@ -34,14 +38,19 @@ def compute(task: dict[str, Any]) -> dict[str, str] | None:
         collection = Collection(headers, request["cbct_sources"], request["unfinished"])
         settings, store = Settings(**request["settings"]), FractionStore(Path(task["fractions"]))
         case = link(collection, request["pipeline"], request["anchor"], settings)
+        cycle = Cycle.from_json(request["trace"]) if "trace" in request else None
+        given = {"cycle": cycle, "progress": partial(progress.tell, Path(task["progress"]))} | request.get(
+            "amplitude", {}
+        )
         if task["series"] and not isinstance(case, SynthesisCase):
-            register_ahead(case, task["series"], settings, store)
+            register_ahead(case, task["series"], settings, store, cycle)
             return None
         with staged_once(Path(task["result"])) as folder:
             if isinstance(case, SynthesisCase):
-                write_result(synthesize(case, settings, store=store, **request.get("amplitude", {})), folder)
+                write_result(synthesize(case, settings, store=store, **given), folder)
             else:
-                write_result(accumulate(case, settings, store, **request.get("amplitude", {})), folder)
+                goals = [*map(Goal.from_json, request.get("goals", ()))]
+                write_result(accumulate(case, settings, store, goals=goals, **given), folder)
     except (Refusal, OSError) as error:
         if {getattr(each, "errno", None) for each in (error, error.__cause__)} & {errno.ENOSPC, errno.EDQUOT}:
             return {

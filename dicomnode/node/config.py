@@ -27,10 +27,12 @@ from dicomnode.node.sections import (
     Route,
     Section,
     Tls,
+    Web,
+    Webhook,
 )
 from dicomnode.pipelines.settings import Extra, Pipeline
 
-PATHS = {"data_dir", "certificate", "key", "authorities", "authorization_file"}
+PATHS = {"data_dir", "certificate", "key", "authorities", "authorization_file", "goals"}
 
 
 def _database(url: str) -> str:
@@ -67,6 +69,8 @@ class Config(Section):
     worker_timeout_seconds: float = Field(default=30, ge=3)
     log_format: Literal["text", "json"] = "text"
     tls: Tls | None = None
+    web: Web = Web()
+    webhook: Webhook | None = None
     monitoring: Monitoring | None = None
     retention: Retention | None = None
     peers: tuple[Peer, ...] = ()
@@ -87,9 +91,9 @@ class Config(Section):
             raise ValueError(f"the source {min(unheard)} sends what is fetched, so list it among the [[peers]] too")
         if not self.compute and not self.database:
             raise ValueError("with compute = false, workers must compute, and they need a PostgreSQL `database`")
-        ports = [self.port, self.tls and self.tls.plain_port, self.monitoring and self.monitoring.port]
+        ports = [self.port, self.tls and self.tls.plain_port, self.monitoring and self.monitoring.port, self.web.port]
         if len(used := [port for port in ports if port]) > len(set(used)):
-            raise ValueError("port, tls.plain_port and monitoring.port must differ")
+            raise ValueError("port, tls.plain_port, web.port and monitoring.port must differ")
         self._check_tls()
         return self
 
@@ -124,10 +128,14 @@ class Config(Section):
         return {extra for to in self.destinations_among(titles) for extra in to.extras}
 
 
-def load_config(path: Path | None, send_to: list[str] | None = None, **options: Any) -> Config:
+def load_config(
+    path: Path | None, send_to: list[str] | None = None, web_port: int | None = None, **options: Any
+) -> Config:
     """The file's values, then the options that are not None. `send_to` adds destinations."""
     values = _values_in(path) if path else {}
     values |= {key: value for key, value in options.items() if value is not None}
+    if web_port is not None:
+        values["web"] = values.get("web", {}) | {"port": web_port}
     if send_to:
         values["destinations"] = [*values.get("destinations", ()), *map(parse_address, send_to)]
     try:
@@ -170,7 +178,8 @@ def _values_in(path: Path) -> dict[str, Any]:
             if (model := settings.get("model")) is not None:
                 _check_path("model", model)
                 settings["model"] = model.lower() if model.lower() in ("network", "population") else model
-        for table in (values, values.get("tls", {}), *values.get("destinations", ())):
+        tables = (values.get(name, {}) for name in ("tls", "web", "webhook"))
+        for table in (values, *tables, *values.get("destinations", ()), *values.get("routes", ())):
             for key in table.keys() & PATHS:
                 _check_path(key, table[key])
                 table[key] = path.parent / Path(table[key]).expanduser()

@@ -16,6 +16,7 @@ from sqlalchemy import delete, select, update
 from dicomnode import __version__
 from dicomnode.errors import Refusal
 from dicomnode.node import audit, retention
+from dicomnode.node.alerts import Herald
 from dicomnode.node.backup import check_not_restoring
 from dicomnode.node.catalog import Catalog, lock
 from dicomnode.node.checks import check_files
@@ -29,7 +30,7 @@ from dicomnode.node.presence import NODE, Presence, own_gpu
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
 from dicomnode.node.runner import Runner
-from dicomnode.node.tables import UNFINISHED, Case, Delivery, Fetch, Job, Patient, ask_for_review
+from dicomnode.node.tables import UNFINISHED, Case, Delivery, Fetch, Job, Notice, Patient, ask_for_review
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,13 @@ def running(config: Config, stopping: threading.Event | None = None) -> Iterator
             from dicomnode.node.monitoring import monitored  # FastAPI is slow to import
 
             stack.enter_context(monitored(config, catalog, loops))
+        page = None
+        if config.web.enabled:
+            from dicomnode.node.web.server import served
+
+            page = stack.enter_context(served(config, catalog, loops))
+        if config.webhook:
+            loops.start("calling the webhook", Herald(config, catalog, page).announce)
         loops.start("reviewing", partial(review_due, config, catalog))
         loops.start("queueing", lambda: jobs.reconcile(presence.living()))
         loops.start("publishing", partial(publish, config, catalog))
@@ -129,12 +137,14 @@ def _pick_up(config: Config, catalog: Catalog) -> None:
         for patient_id in cut_off:
             session.execute(update(Patient).filter_by(id=patient_id).values(review_at=now + config.quiet_seconds))
         session.execute(update(Fetch).values(tries=0, due_at=now) if config.sources else delete(Fetch))
+        if not config.webhook:
+            session.execute(delete(Notice))
 
 
 def _may_be_misaddressed(config: Config, request: dict[str, Any]) -> bool:
-    """Whether its route may have other destinations by now, or they may want more doses."""
+    """Whether its route may have other destinations by now, or they may want more doses, or it an approval."""
     titles, pipeline = request["destinations"], request["pipeline"]
     if pipeline == "accumulate" and config.extras_for(titles).difference(request["settings"].get("extras", ())):
         return True
-    now = {route.destinations for route in config.routes if route.pipeline == pipeline}
-    return bool(now - {None if titles is None else tuple(titles)})
+    now = {(route.destinations, route.approve) for route in config.routes if route.pipeline == pipeline}
+    return bool(now - {(None if titles is None else tuple(titles), request.get("approve", False))})

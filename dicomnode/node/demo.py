@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pynetdicom import StoragePresentationContexts, evt
 
@@ -14,10 +15,10 @@ from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.daemon import running
 from dicomnode.node.network import PREPARED, application_entity
-from dicomnode.node.operations import status
-from dicomnode.node.sections import Destination, Route
+from dicomnode.node.overview import status
+from dicomnode.node.sections import Destination, Route, Web
 from dicomnode.node.sender import send
-from dicomnode.pipelines.phantom_course import write_course
+from dicomnode.pipelines.phantom_course import GOALS, write_course
 from dicomnode.pipelines.settings import Progress, Settings
 from dicomnode.pipelines.staging import save_object
 
@@ -26,17 +27,17 @@ BUSY = ("receiving", "queued", "running", "sending")
 
 
 def run_demo(folder: Path, settings: Settings, progress: Progress) -> None:
-    """Leaves input/, the objects that came back in dicom/, and both results' reports and summaries."""
+    """Leaves input/ and goals.txt, the objects that came back in dicom/, and both results' reports and summaries."""
     progress("Building the phantom", 0.0)
     write_course(folder / "input")
+    (folder / "goals.txt").write_text(GOALS)
     with tempfile.TemporaryDirectory() as data_dir, _receiving_into(folder / "dicom") as pacs:
         routes = (
             Route(pipeline="synthesize", settings=settings),
-            Route(pipeline="accumulate", settings=settings),
+            Route(pipeline="accumulate", settings=settings, goals=folder / "goals.txt"),
         )
-        config = Config(
-            port=0, data_dir=Path(data_dir), quiet_seconds=3, min_free_gb=0, destinations=(pacs,), routes=routes
-        )
+        brief: dict[str, Any] = {"port": 0, "quiet_seconds": 3, "min_free_gb": 0, "web": Web(enabled=False)}
+        config = Config(**brief, data_dir=Path(data_dir), destinations=(pacs,), routes=routes)
         with running(config) as port:
             progress("Sending the course to the node", 0.1)
             node = Destination(ae_title=config.ae_title, host=LOOPBACK, port=port)
@@ -45,7 +46,7 @@ def run_demo(folder: Path, settings: Settings, progress: Progress) -> None:
                 raise RuntimeError(f"the node refused the phantom: {refusals}")
             results = _await_results(Catalog(config.folder), progress)
         for pipeline, prefix in (("accumulate", ""), ("synthesize", "4dct_")):
-            for name in ("report.html", "summary.json"):
+            for name in ("report.html", "report.pdf", "summary.json"):
                 shutil.copyfile(results[pipeline] / name, folder / f"{prefix}{name}")
 
 

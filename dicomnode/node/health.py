@@ -9,9 +9,9 @@ from sqlalchemy import func, select
 
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
-from dicomnode.node.operations import cases
+from dicomnode.node.overview import cases
 from dicomnode.node.presence import NODE, alive
-from dicomnode.node.tables import Delivery, Fetch, Patient, Process
+from dicomnode.node.tables import Delivery, Fetch, Notice, Patient, Process
 
 CERTIFICATE_NOTICE = timedelta(days=30)
 OVERDUE_SECONDS = 900
@@ -47,6 +47,7 @@ def examine(config: Config, catalog: Catalog, states: Counter[str] | None = None
             health.pending[to] += count
             health.unreachable |= {to: why} if why else {}
         unasked = session.scalar(select(func.count()).where(Fetch.outcome.contains(Fetch.UNASKED)))
+        unheard = session.scalar(select(Notice.reason).where(Notice.reason != "").limit(1))
         late = time.time() - OVERDUE_SECONDS
         overdue = Patient.review_at < late, Patient.last_arrival < late - config.quiet_seconds
         stuck = session.scalar(select(func.count()).where(*overdue))
@@ -61,6 +62,7 @@ def examine(config: Config, catalog: Catalog, states: Counter[str] | None = None
     elif free < 3 * config.min_free_gb:
         health.degraded.append(f"Only {free:.1f} GB are free. Below {config.min_free_gb:g}, objects are refused.")
     health.degraded += [f"Cannot send to {to}: {why}." for to, why in health.unreachable.items()]
+    health.degraded += [f"An alert waits, since the webhook cannot be called: {unheard}."] if unheard else []
     health.degraded += [f"Patients who wait for a source that cannot be asked: {unasked}."] if unasked else []
     health.degraded += [f"Cases that are {state}: {states[state]}." for state in ("failed", "refused") if states[state]]
     return health

@@ -1,12 +1,8 @@
 """/health and /metrics over HTTP. They need no login, and tell nothing of any patient."""
 
-import os
-import socket
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import uvicorn
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, Metric, generate_latest
@@ -15,14 +11,14 @@ from prometheus_client.registry import Collector
 from sqlalchemy.exc import SQLAlchemyError
 
 from dicomnode import __version__
-from dicomnode.errors import Refusal
 from dicomnode.node import tls
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.health import Health, examine, on_certificate
+from dicomnode.node.http import listen, serving
 from dicomnode.node.logs import cause_of
 from dicomnode.node.loops import Loops
-from dicomnode.node.operations import STATES
+from dicomnode.node.overview import STATES
 
 
 class Monitor(Collector):
@@ -86,21 +82,5 @@ def monitored(config: Config, catalog: Catalog, loops: Loops) -> Iterator[None]:
     def metrics() -> Response:
         return Response(generate_latest(monitor), media_type=CONTENT_TYPE_LATEST)
 
-    host, port = config.monitoring.host, config.monitoring.port
-    try:
-        listening = socket.create_server(
-            (str(host), port), family=socket.AF_INET6 if host.version == 6 else socket.AF_INET
-        )
-    except OSError as error:
-        raise Refusal(
-            f"Cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}. Choose another monitoring.port."
-        ) from error
-    options = uvicorn.Config(app, log_config=None, access_log=False, limit_concurrency=32, timeout_graceful_shutdown=1)
-    server = uvicorn.Server(options)
-    thread = threading.Thread(target=server.run, args=([listening],), daemon=True)
-    thread.start()
-    try:
+    with serving(app, listen(config.monitoring.host, config.monitoring.port, "monitoring.port"), limit_concurrency=32):
         yield
-    finally:
-        server.should_exit = True
-        thread.join(5)

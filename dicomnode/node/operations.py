@@ -1,89 +1,54 @@
-"""What an operator asks of a node. These work on its catalog, whether it is running or not."""
+"""What an operator asks of a node. These work on its catalog, whether it is running or not.
 
+`by` is who asks, for the audit trail. By default it is whoever runs this process.
+"""
+
+import json
 import time
-from collections import defaultdict
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Row, func, or_, select, update
+from sqlalchemy import delete, or_, select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.errors import Refusal
 from dicomnode.node import audit
 from dicomnode.node.catalog import Catalog
-from dicomnode.node.tables import UNSENT, Amplitude, Case, Delivery, Fetch, Instance, Job, Patient, ask_for_review
-from dicomnode.pipelines.settings import AMPLITUDES, Settings
-
-STATES = (
-    *("receiving", "fetching", "waiting", "held", "skipped", "queued", "running"),
-    *("failed", "kept", "sending", "refused", "sent"),
+from dicomnode.node.config import Config
+from dicomnode.node.outbox import files_for
+from dicomnode.node.overview import cases
+from dicomnode.node.tables import (
+    Amplitude,
+    Case,
+    Delivery,
+    Fetch,
+    Instance,
+    Job,
+    Patient,
+    Trace,
+    ask_for_review,
+    lock_patient,
 )
-RECEIVING = "Objects have arrived, and are looked at once the patient has been quiet."
-FETCHING = "What it references and lacks is being asked of the sources."
+from dicomnode.pipelines.settings import AMPLITUDES, Settings
+from dicomnode.pipelines.traces import read_trace
 
 
-def status(catalog: Catalog) -> dict[str, Any]:
-    with catalog.transaction() as session:
-        return {
-            "cases": cases(session, catalog),
-            "instances": session.scalar(select(func.count()).select_from(Instance)),
-        }
+def release(
+    catalog: Catalog,
+    case_id: str,
+    exclude: Sequence[str],
+    include: Sequence[str],
+    by: str = "",
+    waiver: str | None = None,
+    **settings: Any,
+) -> None:
+    """Gives a case settings, or leaves objects out or in. With none of these, accepts the risk that it is held for.
 
-
-def cases(session: Session, catalog: Catalog) -> list[dict[str, Any]]:
-    unreviewed = Patient.changes != Patient.reviewed
-    of_case = Case.id, Case.pipeline, Case.subject, Case.state, Case.reason, Case.job_id
-    of_job = Job.state.label("job_state"), Job.reason.label("job_reason")
-    rows = session.execute(
-        select(
-            Patient.id.label("patient_id"),
-            unreviewed.label("unreviewed"),
-            *of_case,
-            *of_job,
-            Fetch.tries,
-            Fetch.outcome,
-        )
-        .select_from(Patient)
-        .outerjoin(Case)
-        .outerjoin(Job, Job.id == Case.job_id)
-        .outerjoin(Fetch, Fetch.patient_id == Patient.id)
-        .where(unreviewed | Case.id.is_not(None))
-        .order_by(Patient.last_arrival, Case.pipeline, Case.subject)
-    ).all()
-    # After the jobs, so that one that is published meanwhile cannot pass for sent.
-    columns, remarks = (Job.case_id, Delivery.state, Delivery.destination, Delivery.reason), defaultdict(list)
-    unusual = select(*columns, func.count()).join(Job).where(Delivery.state.in_((*UNSENT, "warned")))
-    for case_id, *remark in session.execute(unusual.group_by(*columns).order_by(*columns)):
-        remarks[case_id].append(remark)
-    found = []
-    for row in rows:
-        state, reason = _state(row, remarks[row.id])
-        result = str(catalog.result_of(row.job_id)) if row.job_state in ("computed", "published") else None
-        about = {"id": row.id or "", "patient_id": row.patient_id, "pipeline": row.pipeline or ""}
-        found.append(about | {"subject": row.subject or "", "state": state, "reason": reason, "result": result})
-    return found
-
-
-def _state(row: Row[*tuple[Any, ...]], remarks: list[list[Any]]) -> tuple[str, str]:
-    if row.unreviewed:
-        return "receiving", RECEIVING
-    if row.state in ("held", "waiting") and row.tries is not None:
-        return (row.state, f"{row.reason} {row.outcome}") if row.tries else ("fetching", FETCHING)
-    if row.job_state is None:
-        return row.state, row.reason
-    if row.job_state == "computed":
-        return "kept" if row.job_reason else "sending", row.job_reason
-    if row.job_state != "published":
-        return row.job_state, row.job_reason
-    words = {"warned": "stored with a warning"}
-    told = (f"{n} {words.get(state, state)} for {to}{f': {why}' if why else ''}." for state, to, why, n in remarks)
-    reason = " ".join([row.job_reason, *told]).strip()
-    states = {state for state, *_ in remarks}
-    return "sending" if "pending" in states else "refused" if "refused" in states else "sent", reason
-
-
-def release(catalog: Catalog, case_id: str, exclude: list[str], include: list[str], **settings: Any) -> None:
-    """Gives a case settings, or leaves objects out or in. With none of these, accepts the risk that it is held for."""
+    `waiver` is the risk that was read. No other is then accepted in its place.
+    """
     given = {name: value for name, value in settings.items() if value is not None}
     Settings.checked(**given)
     with catalog.transaction() as session:
@@ -94,6 +59,8 @@ def release(catalog: Catalog, case_id: str, exclude: list[str], include: list[st
                     f"Case {case_id} is not held for something that can simply be accepted. `status` gives the "
                     "remedy, and `release --help` the values that can be set."
                 )
+            if waiver not in (None, case.waiver):
+                raise Refusal(f"Case {case_id} is held for something else by now. Read its reason again.")
             given["accepted"] = [*case.overrides.get("accepted", ()), case.waiver]
         for uid in (*exclude, *include):
             named = Instance.patient_id == case.patient_id, or_(Instance.uid == uid, Instance.series == uid)
@@ -105,23 +72,15 @@ def release(catalog: Catalog, case_id: str, exclude: list[str], include: list[st
         case.overrides = case.overrides | given
         if "delivered" in given:
             case.delivered_as_of = time.time()
-        audit.record(
-            session,
-            "release",
-            audit.operator(),
-            case.patient_id,
-            case=case_id,
-            given=given,
-            exclude=exclude,
-            include=include,
-        )
+        _record(session, "release", by, case.patient_id, case=case_id, given=given, exclude=exclude, include=include)
 
 
-def set_amplitude(catalog: Catalog, patient_id: str, diaphragm_mm: float | None, surface_mm: float | None) -> bool:
+def set_amplitude(
+    catalog: Catalog, patient_id: str, diaphragm_mm: float | None, surface_mm: float | None, by: str = ""
+) -> bool:
     """For every CT of a patient's, or with neither value, for none. Returns whether the node knows the patient yet."""
     Settings.checked(diaphragm_mm=diaphragm_mm, surface_mm=surface_mm)
-    if not (patient_id := patient_id.strip()):
-        raise Refusal("Objects without a patient ID may be anyone's. Give the case its amplitude with `release`.")
+    patient_id = _someones(patient_id, "Give the case its amplitude with `release`.")
     with catalog.transaction() as session:
         ask_for_review(session, patient_id, time.time())
         row = session.get(Amplitude, patient_id) or Amplitude(patient_id=patient_id, revision=0)
@@ -131,13 +90,33 @@ def set_amplitude(catalog: Catalog, patient_id: str, diaphragm_mm: float | None,
             case.overrides = {name: value for name, value in case.overrides.items() if name not in AMPLITUDES}
         row.diaphragm_mm, row.surface_mm, row.revision = diaphragm_mm, surface_mm, row.revision + changed
         session.add(row)
-        audit.record(
-            session, "set-amplitude", audit.operator(), patient_id, diaphragm_mm=diaphragm_mm, surface_mm=surface_mm
-        )
+        _record(session, "set-amplitude", by, patient_id, diaphragm_mm=diaphragm_mm, surface_mm=surface_mm)
         return session.get(Patient, patient_id) is not None
 
 
-def retry(catalog: Catalog, case_id: str) -> None:
+def set_trace(catalog: Catalog, patient_id: str, file: Path | None, by: str = "") -> bool:
+    """As `set_amplitude`. What is kept is the trace's mean cycle, and not the file."""
+    patient_id = _someones(patient_id, "Use `synthesize --trace` or `accumulate --trace` for them.")
+    cycle = json.loads(json.dumps(asdict(read_trace(file, patient_id)))) if file else None
+    with catalog.transaction() as session:
+        ask_for_review(session, patient_id, time.time())
+        if cycle != session.scalar(select(Trace.cycle).filter_by(patient_id=patient_id)):
+            session.execute(delete(Trace).filter_by(patient_id=patient_id))
+            session.add_all([Trace(patient_id=patient_id, cycle=cycle)] if cycle else [])
+            amplitude = session.get(Amplitude, patient_id) or Amplitude(patient_id=patient_id, revision=0)
+            amplitude.revision += 1
+            session.add(amplitude)
+        _record(session, "set-trace", by, patient_id, trace=cycle and cycle["facts"])
+        return session.get(Patient, patient_id) is not None
+
+
+def _someones(patient_id: str, remedy: str) -> str:
+    if not (patient_id := unicodedata.normalize("NFC", patient_id.strip())):
+        raise Refusal(f"Objects without a patient ID may be anyone's. {remedy}")
+    return patient_id
+
+
+def retry(catalog: Catalog, case_id: str, by: str = "") -> None:
     """Looks at a case again, runs its job again if that failed, and asks again for what is lacking or was refused."""
     with catalog.transaction() as session:
         case = _reopened(session, case_id)
@@ -148,17 +127,61 @@ def retry(catalog: Catalog, case_id: str) -> None:
         refused = update(Delivery).where(of_case, Delivery.state.in_(("refused", "declined")))
         session.execute(refused.values(state="pending", reason=""))
         session.execute(update(Fetch).filter_by(patient_id=case.patient_id).values(tries=0, due_at=time.time()))
-        audit.record(session, "retry", audit.operator(), case.patient_id, case=case_id)
+        _record(session, "retry", by, case.patient_id, case=case_id)
+
+
+def approve(catalog: Catalog, result_id: str, by: str = "") -> None:
+    """It names the result and not the case, so that a newer one cannot be approved unseen."""
+    with catalog.transaction() as session:
+        if (job := session.get(Job, result_id)) is None:
+            raise Refusal(f"There is no result {result_id}. Give the name of the result's folder, from `status`.")
+        if _newest(session, catalog, job.case_id).name != result_id:
+            raise Refusal(f"Case {job.case_id} has a newer result than {result_id}. Look at that one first.")
+        session.refresh(job)
+        if not job.is_unapproved:
+            raise Refusal(f"Result {result_id} does not wait for approval.")
+        job.approved, job.reason = True, ""
+        _record(session, "approve", by, job.patient_id, case=job.case_id, job=result_id)
+
+
+def resend(config: Config, catalog: Catalog, case_id: str, title: str | None = None, by: str = "") -> None:
+    """The node sends the whole result once more, to one of the case's destinations or to all."""
+    with catalog.transaction() as session:
+        job = session.get_one(Job, (result := _sendable(session, catalog, case_id)).name)
+        own = config.destinations_among(job.request["destinations"])
+        if not (targets := [to for to in own if title in (None, to.ae_title)]):
+            raise Refusal(f"Case {case_id} has no destination{f' named {title}' if title else ''}.")
+        for to in targets:
+            uids = [path.stem for path in files_for(to, result)]
+            session.execute(delete(Delivery).where(Delivery.destination == to.ae_title, Delivery.uid.in_(uids)))
+        job.state, job.reason = "computed", ""
+        _record(session, "resend", by, job.patient_id, case=case_id, job=job.id, to=[to.ae_title for to in targets])
 
 
 def result_of(catalog: Catalog, case_id: str) -> Path:
-    """Only while it is the case's newest."""
+    """One that may be sent."""
     with catalog.transaction() as session:
-        _case(session, case_id)
-        (case,) = (each for each in cases(session, catalog) if each["id"] == case_id)
+        return _sendable(session, catalog, case_id)
+
+
+def _sendable(session: Session, catalog: Catalog, case_id: str) -> Path:
+    result = _newest(session, catalog, case_id)
+    if session.get_one(Job, result.name).is_unapproved:
+        raise Refusal(f"The result of case {case_id} waits for approval. Read its report, and approve it.")
+    return result
+
+
+def _newest(session: Session, catalog: Catalog, case_id: str) -> Path:
+    """It stays so until the transaction ends."""
+    lock_patient(session, _case(session, case_id).patient_id)
+    (case,) = cases(session, catalog, Case.id == case_id)
     if case["state"] == "receiving" or not case["result"] or not Path(case["result"]).exists():
         raise Refusal(f"Case {case_id} is {case['state']}, and has no result that is up to date. See `status`.")
     return Path(case["result"])
+
+
+def _record(session: Session, action: str, by: str, patient_id: str | None, **details: object) -> None:
+    audit.record(session, action, by or audit.operator(), patient_id, **details)
 
 
 def _reopened(session: Session, case_id: str) -> Case:

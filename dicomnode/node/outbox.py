@@ -8,11 +8,12 @@ from sqlalchemy.orm import Session
 
 from dicomnode.dicom.writing import EXTRA_SERIES
 from dicomnode.node import audit
+from dicomnode.node.alerts import note_result
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.presence import NODE
 from dicomnode.node.sections import Destination
-from dicomnode.node.tables import STORED, UNSENT, Case, Delivery, Job, Patient, lock_patient
+from dicomnode.node.tables import STORED, UNAPPROVED, UNSENT, Case, Delivery, Job, Patient, lock_patient
 
 # The class of each modality that is sent. Each references only what came before.
 ORDER = {
@@ -22,6 +23,8 @@ ORDER = {
     "RTPLAN": uid.RTPlanStorage,
     "RTDOSE": uid.RTDoseStorage,
     "SEG": uid.SegmentationStorage,
+    "SR": uid.ComprehensiveSRStorage,
+    "DOC": uid.EncapsulatedPDFStorage,
 }
 EXTRA_OF_FOLDER = {
     folder: extra for extra, number in EXTRA_SERIES.values() for folder in (f"RTPLAN_{number}", f"RTDOSE_{number + 1}")
@@ -41,6 +44,7 @@ def publish(config: Config, catalog: Catalog) -> None:
         with catalog.transaction() as session:
             lock_patient(session, patient_id)
             if job := session.scalar(due.where(Job.id == job_id)):
+                note_result(session, config, catalog, job)
                 _publish(session, catalog, job, config.destinations_among(job.request["destinations"]))
 
 
@@ -50,6 +54,9 @@ def _publish(session: Session, catalog: Catalog, job: Job, destinations: list[De
     if destinations and not (result / "dicom").exists():
         job.state = "failed"
         job.reason = f"The result's files have been deleted. Delete what is left of {result}; then `retry`."
+        return
+    if job.is_unapproved:
+        job.reason = UNAPPROVED
         return
     if not files:
         job.reason = NO_TAKER if destinations else NO_DESTINATION
@@ -94,7 +101,7 @@ def files_for(to: Destination, result: Path) -> list[Path]:
 
 
 def _wants(to: Destination, path: Path) -> bool:
-    if (kind := path.parent.name.partition("_")[0].lower()) not in to.kinds:
+    if (kind := path.parent.name.partition("_")[0].lower().replace("doc", "pdf")) not in to.kinds:
         return False
     if kind == "seg":
         return to.probability_maps
@@ -110,8 +117,7 @@ def readdress(config: Config, catalog: Catalog) -> None:
     with catalog.transaction() as session:
         anew = update(Job).values(state="computed", reason="")
         session.execute(anew.where(Job.id.in_(select(Delivery.job_id).where(*stranded))))
-        if config.destinations:
-            session.execute(anew.filter_by(state="computed"))
+        session.execute(anew.filter_by(state="computed", **({} if config.destinations else {"reason": UNAPPROVED})))
         session.execute(delete(Delivery).where(*stranded))
         for to in config.destinations:
             unsent = select(Delivery).where(Delivery.state.in_(UNSENT), Delivery.destination == to.ae_title)

@@ -21,7 +21,7 @@ from dicomnode.dicom.header import Header, header_of
 from dicomnode.node import audit
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
-from dicomnode.node.operations import cases
+from dicomnode.node.overview import cases
 from dicomnode.node.presence import NODE
 from dicomnode.node.sections import Retention
 from dicomnode.node.tables import (
@@ -35,6 +35,7 @@ from dicomnode.node.tables import (
     Instance,
     Job,
     Patient,
+    Trace,
     Transfer,
 )
 from dicomnode.pipelines.staging import PARTIAL
@@ -123,7 +124,7 @@ def _forget(session: Session, patient: Patient, strays: dict[str, str]) -> None:
     for path, uid in (objects | results | strays).items():
         session.merge(Discard(path=path, uid=uid))
     session.execute(delete(Delivery).where(Delivery.job_id.in_(jobs)))
-    for table in (Job, Case, Instance, Transfer, Fetch, Amplitude):
+    for table in (Job, Case, Instance, Transfer, Fetch, Amplitude, Trace):
         session.execute(delete(table).filter_by(**theirs))
     session.execute(delete(Patient).filter_by(id=patient.id))
     audit.record(session, "deleted", NODE, patient.id, objects=len(objects), jobs=sorted(set(results.values())))

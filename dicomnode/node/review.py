@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sqlalchemy import select, update
@@ -15,17 +15,19 @@ from sqlalchemy.orm import Session
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.header import Header
 from dicomnode.errors import Refusal, Waiting
+from dicomnode.motion.cycle import Cycle
 from dicomnode.node import audit, fetcher, outbox
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.presence import NODE
 from dicomnode.node.routing import route_for
 from dicomnode.node.sections import Route
-from dicomnode.node.tables import Amplitude, Case, Instance, Job, Patient, Transfer
+from dicomnode.node.tables import Amplitude, Case, Instance, Job, Patient, Trace, Transfer
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
 from dicomnode.pipelines.course_breathing import possible_keys
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import unregistered
+from dicomnode.pipelines.protocol import read_goals
 from dicomnode.pipelines.result import used
 from dicomnode.pipelines.settings import AMPLITUDES, FROM_ROUTE, Settings
 
@@ -71,13 +73,11 @@ class _Review:
             theirs = session.scalars(select(Instance).filter_by(patient_id=patient.id)).all()
             self.unfinished = session.scalars(select(Transfer.series).filter_by(patient_id=patient.id)).all()
             self.amplitude = session.get(Amplitude, patient.id) or Amplitude(revision=0)
+            self.trace = session.scalar(select(Trace.cycle).filter_by(patient_id=patient.id))
             self.cases = {case.id: case for case in session.scalars(select(Case).filter_by(patient_id=patient.id))}
         # Case IDs are logged, and a hash of the patient ID alone could be undone by counting.
         self.salt = patient.id, min(((row.id, row.digest) for row in theirs), default=None)
-        # In the order of arrival, with resends, since the last of a UID's different contents stands.
-        rows = _without_our_own([row for row in theirs if not row.excluded])
-        arrivals = sorted((at, row.id, row) for row in rows for at in {row.received_at, row.resent_at} if at)
-        self.instances = [row for _, _, row in arrivals]
+        self.instances = as_they_came([row for row in theirs if not row.excluded])
         left_out = (row for row in theirs if row.excluded and not row.header["damage"])
         self.excluded = {row.series if Header(**row.header).kind == "CT" else row.uid for row in left_out}
         self.excluded_uids = {row.uid for row in theirs if row.excluded and not row.header["damage"]}
@@ -99,7 +99,7 @@ class _Review:
             yield Verdict(_short_id(self.salt), "", kinds, "waiting", reason)
 
     def _judge(self, candidate: Candidate, collection: Collection) -> Verdict:
-        case_id = _short_id(self.patient.id, candidate.pipeline, candidate.anchor)
+        case_id = case_id_of(self.patient.id, candidate)
         about = case_id, candidate.pipeline, candidate.subject
         route = route_for(self.config, candidate, collection, self.instances)
         if route is None:
@@ -107,6 +107,7 @@ class _Review:
         try:
             settings = self._settings(route, self.cases.get(case_id), collection, candidate.anchor)
             case = candidate.link(collection, settings)
+            goals = [asdict(goal) for goal in read_goals(route.goals)] if route.goals else None
         except Refusal as refusal:
             undo = f" Left out, until `release --include`: {', '.join(sorted(self.excluded))}." if self.excluded else ""
             return Verdict(*about, refusal.state, f"{refusal}{undo}", refusal.waiver)
@@ -127,22 +128,25 @@ class _Review:
             "unfinished": list(self.unfinished),
             "settings": settings.model_dump(mode="json"),
             "destinations": None if route.destinations is None else list(route.destinations),
+            "approve": route.approve,
             "inputs": used(case.inputs),
         }
+        given = {name: value for name, value in (("goals", goals), ("trace", self.trace)) if value}
         if self.config.database and isinstance(case, AccumulationCase):
             store = FractionStore(self.catalog.folder / "fractions")
             with suppress(Refusal):  # of the model's file, which the job will give as its reason
-                new = unregistered(case.course, settings, [*possible_keys(case, settings).values()], store)
+                keys = possible_keys(case, settings, Cycle.from_json(self.trace) if self.trace else None)
+                new = unregistered(case.course, settings, [*keys.values()], store)
                 # Each worker would register the 4DCT for itself.
                 alone = case.scan is not None and len(new) == len(case.course.images)
                 request["spread"] = new if len(new) > 1 and not alone else []
-        parameters = settings.of(candidate.pipeline)
+        parameters = settings.of(candidate.pipeline) | given
         amplitude: dict[str, Any] = {"amplitude_is": self._amplitude(route, self.cases.get(case_id))[1]}
         if candidate.pipeline == "synthesize":
             amplitude["revision"] = self.amplitude.revision
         request["amplitude"] = parameters["amplitude"] = amplitude
         job_id = _short_id(case_id, [header.digest for header in case.inputs], parameters)
-        return Verdict(*about, "ready", job_id=f"{case_id}-{job_id}", request=request)
+        return Verdict(*about, "ready", job_id=f"{case_id}-{job_id}", request=request | given)
 
     def _settings(self, route: Route, case: Case | None, collection: Collection, anchor: str) -> Settings:
         overrides = dict(case.overrides) if case else {}
@@ -226,12 +230,24 @@ class _Review:
                 # What a job is held for is kept with its case alone, so one that a case returns to must tell it anew.
                 job.queue_again()
             elif job.state in ("computed", "published") and (
-                former_job != job.id or job.request["destinations"] != verdict.request["destinations"]
+                former_job != job.id
+                or job.request["destinations"] != verdict.request["destinations"]
+                or (job.state == "computed" and job.request.get("approve", False) != verdict.request["approve"])
             ):
                 outbox.withdraw(session, case.id)
                 job.state, job.reason = "computed", ""  # each destination gets what it has not had of it
             job.request = verdict.request
             session.add(job)
+
+
+def case_id_of(patient_id: str, candidate: Candidate) -> str:
+    return _short_id(patient_id, candidate.pipeline, candidate.anchor)
+
+
+def as_they_came(rows: Sequence[Instance]) -> list[Instance]:
+    """In the order of arrival, with resends, since the last of a UID's different contents stands."""
+    arrivals = ((at, row.id, row) for row in _without_our_own(rows) for at in {row.received_at, row.resent_at} if at)
+    return [row for _, _, row in sorted(arrivals)]
 
 
 def _without_our_own(rows: Sequence[Instance]) -> list[Instance]:

@@ -17,11 +17,12 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from dicomnode import __version__
-from dicomnode.node import audit
+from dicomnode.node import audit, progress
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.logs import cause_of
 from dicomnode.node.tables import UNFINISHED, Case, Instance, Job, lock_patient
+from dicomnode.pipelines.goals import Goal
 
 MOST_CRASHES = 3
 NO_ROOM = "It waits for room on the disk."
@@ -52,6 +53,7 @@ class Runner:
             return
         outcome = self._attempts(job_id, task)
         self._await_folder()
+        progress.file_of(self._catalog.folder, job_id).unlink(missing_ok=True)
         self._commit(lambda session: set_state(session, self._name, job_id, **outcome))
 
     def _attempts(self, job_id: str, task: dict[str, Any]) -> dict[str, str]:
@@ -83,6 +85,7 @@ class Runner:
         request = job.request
         rows = {row.id: row for row in session.scalars(select(Instance).filter_by(patient_id=case.patient_id))}
         about = {"job": job_id, "version": __version__, "pipeline": case.pipeline, "parameters": request["settings"]}
+        about |= {"goals": [Goal.from_json(goal).text for goal in request["goals"]]} if "goals" in request else {}
         about |= {"series": series} if series else {"inputs": request.get("inputs")}
         audit.record(session, "started", self._name, case.patient_id, **about)
         return {
@@ -91,6 +94,7 @@ class Runner:
             "headers": [asdict(rows[number].header_in(folder)) for number in request["instances"]],
             "result": str(self._catalog.result_of(job_id)),
             "fractions": str(folder / "fractions"),
+            "progress": str(progress.file_of(folder, job_id)),
         }
 
     def _compute(self, job_id: str, task: dict[str, Any]) -> tuple[int, dict[str, str] | None]:

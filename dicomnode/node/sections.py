@@ -22,7 +22,8 @@ from pydicom.datadict import keyword_dict
 from dicomnode.node.config_file import nearest
 from dicomnode.pipelines.settings import Extra, Pipeline, Settings
 
-Kind = Literal["ct", "rtstruct", "reg", "rtplan", "rtdose", "seg"]
+Kind = Literal["ct", "rtstruct", "reg", "rtplan", "rtdose", "seg", "sr", "pdf"]
+WEB_PORT = 8112
 
 
 def checked_title(title: str) -> str:
@@ -76,6 +77,34 @@ class Tls(Section):
 class Monitoring(Section):
     host: IPvAnyAddress = ip_address("127.0.0.1")
     port: Port = 9112
+
+
+class Web(Section):
+    enabled: bool = True
+    host: IPvAnyAddress = ip_address("127.0.0.1")
+    port: Port | None = None
+    url: HttpUrl | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    unencrypted: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Web:
+        if bool(self.certificate) != bool(self.key):
+            raise ValueError("give both its certificate and its key")
+        if self.enabled and not (self.host.is_loopback or self.certificate or self.unencrypted):
+            raise ValueError(
+                f"on {self.host}, tokens and patient data would cross the network unencrypted. Give a certificate and "
+                "its key or, where a proxy or a container stands between, unencrypted = true"
+            )
+        if self.url and (self.url.path != "/" or self.url.username or self.url.query or self.url.fragment):
+            raise ValueError("give the url as https://HOST or https://HOST:PORT, with nothing after it")
+        return self
+
+
+class Webhook(Section):
+    url: HttpUrl
+    authorization_file: Path | None = None
 
 
 class Retention(Section):
@@ -144,9 +173,13 @@ class Route(Section):
     tags: Annotated[dict[str, str], AfterValidator(_keywords)] = {}
     settings: Settings = Settings()
     destinations: tuple[AeTitle, ...] | None = None
+    goals: Path | None = None
+    approve: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Route:
         if self.settings.delivered is not None:
             raise ValueError("`delivered` is one patient's on one day: set it with `dicomnode release`")
+        if self.goals and self.pipeline != "accumulate":
+            raise ValueError("goals are judged in a course. Move them to a route for accumulate")
         return self

@@ -45,32 +45,35 @@ def echo(config: Config, to: Destination) -> None:
             raise Unavailable(_meaning(found.status_code))
 
 
-def authorization(to: Destination) -> str | None:
+def authorization(file: Path | None) -> str | None:
     """Read at each use, so that a token can be renewed while the node runs."""
-    if to.authorization_file is None:
+    if file is None:
         return None
-    words = read_bytes(to.authorization_file, str(to.authorization_file), 2**20).decode("utf-8-sig", "replace").split()
+    words = read_bytes(file, str(file), 2**20).decode("utf-8-sig", "replace").split()
     if len(words) != 2 or not all(word.isascii() and word.isprintable() for word in words):
-        raise Refusal(f"{to.authorization_file} must hold one line in ASCII: Bearer TOKEN, or Basic BASE64.")
+        raise Refusal(f"{file} must hold one line in ASCII: Bearer TOKEN, or Basic BASE64.")
     return " ".join(words)
+
+
+def direct_session() -> requests.Session:
+    """It goes to the configured address alone: through no proxy of the environment, and no redirect."""
+    session, trusted = requests.Session(), ssl.get_default_verify_paths()
+    session.trust_env, session.max_redirects = False, 0
+    session.verify = trusted.cafile or trusted.capath or True  # the system's, where a hospital's own authority is
+    return session
 
 
 @contextmanager
 def _session(config: Config, to: Destination) -> Iterator[requests.Session]:
-    with requests.Session() as session:
-        # Patient data goes to the configured address alone: through no proxy of the environment, and no redirect.
-        session.trust_env, session.max_redirects = False, 0
+    with direct_session() as session:
         session.headers["Accept"] = JSON
         if config.tls and config.secures(to):
             session.verify, session.cert = (
                 str(config.tls.authorities),
                 (str(config.tls.certificate), str(config.tls.key)),
             )
-        else:
-            trusted = ssl.get_default_verify_paths()  # the system's, where a hospital's own authority is
-            session.verify = trusted.cafile or trusted.capath or True
         try:
-            if login := authorization(to):
+            if login := authorization(to.authorization_file):
                 session.headers["Authorization"] = login
             yield session
         except Refusal as refusal:

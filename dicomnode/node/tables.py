@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, Dialect, Double, ForeignKey, String, TypeDecorator, UniqueConstraint, update
+from sqlalchemy import JSON, Dialect, Double, ForeignKey, String, TypeDecorator, UniqueConstraint, false, update
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from dicomnode.dicom.header import Header
 
 UNFINISHED = ("queued", "running")  # of a job
 UNSENT, STORED = ("pending", "refused", "declined"), ("sent", "warned")  # of a delivery
+UNAPPROVED = "It is sent once someone has read its report and approved it."  # a job's reason
 
 
 class Text(TypeDecorator[str]):
@@ -83,6 +84,8 @@ class Case(Base):
     overrides: Mapped[dict[str, Any]]  # settings that a person gave
     delivered_as_of: Mapped[float | None]  # when they gave `delivered`
     job_id: Mapped[str | None] = mapped_column(index=True)
+    result_id: Mapped[str | None]  # the last of its jobs whose result stood
+    alert: Mapped[dict[str, Any] | None]  # as that result's summary has it
 
 
 class Amplitude(Base):
@@ -93,6 +96,14 @@ class Amplitude(Base):
     diaphragm_mm: Mapped[float | None]
     surface_mm: Mapped[float | None]
     revision: Mapped[int]  # counts the changes, so that the last 4DCT sent is the valid one even if a value returns
+
+
+class Trace(Base):
+    """The mean cycle of a patient's breathing trace. A change counts in their amplitude's revision."""
+
+    __tablename__ = "traces"
+    patient_id: Mapped[str] = mapped_column(primary_key=True)
+    cycle: Mapped[dict[str, Any]]
 
 
 class Job(Base):
@@ -107,6 +118,11 @@ class Job(Base):
     state: Mapped[str] = mapped_column(index=True)
     reason: Mapped[str]
     round: Mapped[int]  # how often it has been queued
+    approved: Mapped[bool] = mapped_column(server_default=false())
+
+    @property
+    def is_unapproved(self) -> bool:
+        return self.state == "computed" and self.request.get("approve", False) and not self.approved
 
     def queue_again(self) -> None:
         self.state, self.reason, self.round = "queued", "", self.round + 1
@@ -122,9 +138,19 @@ class Delivery(Base):
     destination: Mapped[str]
     uid: Mapped[str]
     path: Mapped[str]
-    state: Mapped[str] = mapped_column(index=True)  # declined: a SEG that it has no use for
+    state: Mapped[str] = mapped_column(index=True)  # declined: a SEG or a report that it has no use for
     reason: Mapped[str]
     failures: Mapped[int] = mapped_column(default=0)  # of its kind of object in its job, over open associations
+
+
+class Notice(Base):
+    """A case's alert, until the webhook has taken it or a newer result stands."""
+
+    __tablename__ = "notices"
+    case_id: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[str]
+    body: Mapped[dict[str, Any]]
+    reason: Mapped[str]  # why the last try failed
 
 
 class Fetch(Base):

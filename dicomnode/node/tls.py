@@ -2,6 +2,7 @@
 
 import ssl
 from datetime import datetime
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.x509.oid import ExtendedKeyUsageOID
@@ -20,14 +21,18 @@ def context(tls: Tls, as_server: bool) -> ssl.SSLContext:
         made.load_verify_locations(tls.authorities)
     except OSError as error:
         raise Refusal(f"tls.authorities, {tls.authorities}, cannot be used: {why(error)}. Give PEM.") from error
+    identify(made, tls.certificate, tls.key, "tls")
+    return made
+
+
+def identify(made: ssl.SSLContext, certificate: Path, key: Path, table: str) -> None:
     try:
-        made.load_cert_chain(tls.certificate, tls.key, password="")
+        made.load_cert_chain(certificate, key, password="")
     except OSError as error:
         raise Refusal(
-            f"tls.certificate and tls.key, {tls.certificate} and {tls.key}, cannot be used: {why(error)}. Give a "
+            f"{table}.certificate and {table}.key, {certificate} and {key}, cannot be used: {why(error)}. Give a "
             "certificate and its own key, in PEM, without a passphrase."
         ) from error
-    return made
 
 
 def expiry(tls: Tls) -> datetime:

@@ -36,11 +36,15 @@ from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_objects import extra_objects
 from dicomnode.pipelines.dose_scale import scale_doubt
 from dicomnode.pipelines.dose_tables import structure_table
+from dicomnode.pipelines.findings import structured_report
 from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.fractions import check_recalculated, read_recalculated, register_fraction
+from dicomnode.pipelines.goals import Goal
 from dicomnode.pipelines.models import load_discrepancy
+from dicomnode.pipelines.outlook import outlook, with_goals
 from dicomnode.pipelines.result import NOTICE, Result, digests, provenance, rounded
 from dicomnode.pipelines.settings import ADDITIONS, BREATHING, Progress, Settings, no_progress
+from dicomnode.pipelines.views import DoseMaps, View
 from dicomnode.registration.elastic import field_grid
 from dicomnode.registration.images import Reference
 
@@ -53,6 +57,9 @@ class DeliveredDose(Result):
     ct: Volume
     planned: Volume  # scaled to the fractions that are counted
     course: CourseDose
+    structures: list[Structure]
+    maps: list[View]
+    fractions: list[dict[str, View]]  # for each CBCT
 
 
 def accumulate(
@@ -62,6 +69,7 @@ def accumulate(
     progress: Progress = no_progress,
     cycle: Cycle | None = None,
     amplitude_is: str = "given",
+    goals: Sequence[Goal] = (),
 ) -> DeliveredDose:
     """`cycle` is a trace's. `amplitude_is` says where the settings' amplitude came from."""
     course, schedule, device = case.course, case.schedule, choose_device(settings.device)
@@ -124,16 +132,20 @@ def accumulate(
     variation = Variation(accumulation, float(load_discrepancy().shared), generator)
     ratios_gy = [radiobiology.alpha_beta_of(region.structure, settings.alpha_beta) for region in covered]
     asked = Asked.also(settings.metrics, settings.prescription_gy or prescription.single_gy)
-    followed = follow_course(accumulation, variation, covered, ratios_gy, generator, asked.answerable)
+    maps, wanted = DoseMaps(reference.image, plan), with_goals(asked, goals, structures)
+    followed = follow_course(accumulation, variation, covered, ratios_gy, generator, wanted, maps.points)
 
     warnings = [*on_scale, *dose_notes.warnings(course, schedule, cbcts)]
     table = structure_table(regions, followed, schedule, asked, comparison.dose)
     notes = [*dose_notes.assumptions(course, schedule, table), *breathing.notes, *breathing.on_cbcts(cbcts)]
     notes += comparison.notes
-    notes += [*dose_notes.on_margins(structures if breathing.daily else []), *dose_notes.on_metrics(asked)]
+    with_relative = Asked((*dict.fromkeys([*asked.metrics, *(goal.metric for goal in goals)]),), asked.prescription_gy)
+    notes += [*dose_notes.on_margins(structures if breathing.daily else []), *dose_notes.on_metrics(with_relative)]
     notes += [*dose_notes.on_contours(structures), *dose_notes.on_settings(settings, structures, bool(breathing.daily))]
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
         "label": _label(schedule),
+        "plan": (course.dose.plan or course.dose.first).label,
+        **outlook(goals, structures, followed.outcomes, asked.prescription_gy, float(plan.values.max()), settings),
         "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
         "prescription_gy": asked.prescription_gy,
         "fractions_source": schedule.source,
@@ -145,16 +157,20 @@ def accumulate(
     }
     extras = _extras(settings, accumulation, variation, followed)
     written = _plans_and_doses(case, settings, followed, extras, cbcts, warnings, breathing)
-    objects = [*(o for fraction in fractions for o in fraction.objects), *written]
+    objects = [*(o for fraction in fractions for o in fraction.objects), *written, structured_report(course, summary)]
     planned = Volume(accumulation.per_fraction.values * schedule.total, plan.grid)
-    return DeliveredDose(summary, course.ct.first, objects, None, reference.image, planned, followed)
+    shown = structures, maps.views(planned, followed.dose, followed.spread), [fraction.views for fraction in fractions]
+    progress("Writing the report", 0.92)
+    return DeliveredDose(summary, course.ct.first, objects, None, reference.image, planned, followed, *shown)
 
 
-def register_ahead(case: AccumulationCase, series: str, settings: Settings, store: FractionStore) -> None:
+def register_ahead(
+    case: AccumulationCase, series: str, settings: Settings, store: FractionStore, cycle: Cycle | None = None
+) -> None:
     """One CBCT, into the store, so that the fractions of a course can be registered side by side."""
     course = case.course
     reference = Reference.of(read_ct(course.ct).to(choose_device(settings.device)))
-    breathing = CourseBreathing.of(case, reference, settings, None, "given", store)
+    breathing = CourseBreathing.of(case, reference, settings, cycle, "given", store)
     for image in course.images:
         if image.series.uid == series:
             register_fraction(

@@ -21,6 +21,7 @@ from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.models import load_discrepancy
 from dicomnode.pipelines.settings import Settings
+from dicomnode.registration.consistency import inverse_consistency
 from dicomnode.registration.convergence import LEAST_EFFECTIVE, MOST_RHAT
 from dicomnode.registration.elastic import ElasticRegistration
 from dicomnode.registration.images import Reference, Scan
@@ -94,11 +95,13 @@ class Alignment(Aligned):
         seed: int,
         judge: Callable[[list[str]], None],
         blurred: Iterable[tuple[float, Reference]] = (),
+        both_ways: bool = False,
     ) -> Alignment:
         """`judge` hears the doubts as they arise, and may refuse.
 
         A sharp CT locks onto whichever end of the breath it shows, where a blurred scan has a sharp ghost. So the CT
-        is tried `blurred` by ever deeper breaths, for as long as it fits better.
+        is tried `blurred` by ever deeper breaths, for as long as it fits better. `both_ways` adds the inverse
+        consistency, which costs a second registration.
         """
         scan, to_scan = positioned(reference, image, to_scan)
         generator, robust = torch.Generator().manual_seed(seed), settings.similarity == "robust"
@@ -128,6 +131,7 @@ class Alignment(Aligned):
             "effective_samples": chains and round(chains.effective),
             "doubts": doubts,
             **({"breathing_blur": blur} if blur else {}),
+            **({"inverse_consistency_mm": inverse_consistency(found, settings.mesh_mm, robust)} if both_ways else {}),
         }
         posterior = draws.calibrated(found.likely, load_discrepancy(), generator)
         return cls(reference, scan, posterior.to_scan, found.field, facts, posterior)

@@ -15,6 +15,11 @@ HISTORY_METRICS = ("Dmean", "D95%", "D2%")
 SHARES = ("imaged", "left_dose_grid", "recalculated")
 
 
+def shown_metrics(summary: Mapping[str, Any]) -> list[str]:
+    """Those that a report has room for, and those asked for."""
+    return list(dict.fromkeys([*HISTORY_METRICS, *summary["parameters"]["metrics"]]))
+
+
 def structure_table(
     regions: Sequence[Region], course: CourseDose, schedule: Schedule, asked: Asked, by_others: Volume | None
 ) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from pydicom import Dataset
@@ -16,6 +17,7 @@ from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.staging import save_object, staged_once
+from dicomnode.pipelines.views import View
 from dicomnode.registration.mesh import Mesh
 from dicomnode.registration.posterior import Posterior
 
@@ -25,6 +27,7 @@ class Fraction:
     posterior: Posterior
     objects: list[Dataset] | list[Path]
     facts: dict[str, Any]
+    views: dict[str, View]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +55,14 @@ class FractionStore:
             "imaged": [axis.tolist() for axis in posterior.imaged.grid.axes],
             "matrix": posterior.to_scan.matrix.tolist(),
             "frames": [posterior.to_scan.from_frame, posterior.to_scan.to_frame],
+            "views": {name: [v.plane, v.position_mm, v.step_mm, [*v.layers]] for name, v in fraction.views.items()},
         }
+        layers = {f"{name} {k}": layer for name, view in fraction.views.items() for k, layer in view.layers.items()}
         with staged_once(self.folder / key) as entry:
             safetensors.torch.save_file(
                 {k: v.contiguous() for k, v in tensors.items()}, entry / "posterior.safetensors"
             )
+            safetensors.numpy.save_file({k: v.copy() for k, v in layers.items()}, entry / "views.safetensors")
             (entry / "fraction.json").write_text(json.dumps(described))
             for dataset in fraction.objects:
                 save_object(dataset, entry)
@@ -78,7 +84,12 @@ class FractionStore:
             Volume(tensors["imaged"], grid("imaged")),
             RigidTransform(np.array(described["matrix"]), planning, scan),
         )
-        return Fraction(posterior, sorted(entry.glob("*/*.dcm")), described["facts"])
+        layers = safetensors.numpy.load_file(entry / "views.safetensors")
+        views = {
+            name: View(plane, position_mm, step_mm, {k: layers[f"{name} {k}"] for k in names})
+            for name, (plane, position_mm, step_mm, names) in described["views"].items()
+        }
+        return Fraction(posterior, sorted(entry.glob("*/*.dcm")), described["facts"], views)
 
     def put_phase(self, key: str, phase: PhaseField) -> None:
         grid = phase.field.grid

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from dicomnode.dicom.cbcts import DailyImage
 from dicomnode.dicom.course import Course
@@ -17,6 +18,7 @@ from dicomnode.errors import Refusal
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
+from dicomnode.pipelines import views
 from dicomnode.pipelines.alignment import Alignment
 from dicomnode.pipelines.fraction_store import Fraction, FractionStore
 from dicomnode.pipelines.result import digests
@@ -50,13 +52,14 @@ def register_fraction(
         elif image.positioned:
             to_scan, position = RigidTransform.identity(*frames), "already in the planning frame"
         seed = settings.seed * 2**20 + image.day.toordinal()
-        alignment = Alignment.of(reference, read_ct(image.series), to_scan, settings, seed, judge, blurred)
+        alignment = Alignment.of(reference, read_ct(image.series), to_scan, settings, seed, judge, blurred, True)
         moved = alignment.propagate(structures)
     except Refusal as refusal:
         raise Refusal(f"{image.series.name} (series {image.series.uid}): {refusal}", refusal.waiver) from refusal
     objects = alignment.objects(moved, course.ct, image.series, key)
     facts = {"date": str(image.day), "position": position, **alignment.facts, "cut_off": moved.cut_off}
-    fraction = Fraction(alignment.posterior, objects, facts | {"registration_uid": str(objects[0].SOPInstanceUID)})
+    facts |= {"series": image.series.uid, "registration_uid": str(objects[0].SOPInstanceUID)}
+    fraction = Fraction(alignment.posterior, objects, facts, views.of_fraction(alignment, structures, moved))
     if store is None:
         return fraction
     store.put(key, fraction)
@@ -84,6 +87,18 @@ def _judge(image: DailyImage, settings: Settings, doubts: list[str]) -> None:
             "count the fraction all the same (--accept-registration with the series' UID, or release).",
             waiver,
         )
+
+
+def concerns(cbct: Mapping[str, Any]) -> list[str]:
+    """The checks that a counted CBCT misses, from its entry in the summary."""
+    found, round_trip = list(cbct["doubts"]), cbct["inverse_consistency_mm"]
+    if round_trip is None:
+        found.append("Its inverse consistency is unknown: the registration the other way round failed.")
+    elif round_trip["p95"] > round_trip["tolerance"]:
+        found.append(
+            f"Its inverse consistency is {round_trip['p95']:.1f} mm, and the tolerance {round_trip['tolerance']:.1f}."
+        )
+    return found
 
 
 def read_recalculated(dose: Recalculated, planned_fractions: int, like: Volume) -> Volume:

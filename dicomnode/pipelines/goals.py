@@ -23,6 +23,11 @@ class Goal:
     relation: str  # <, <=, > or >=
     limit: float  # in the metric's unit
 
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Goal:
+        """The inverse of `asdict`."""
+        return cls(tuple(values["names"]), Metric(**values["metric"]), values["relation"], values["limit"])
+
     @property
     def text(self) -> str:
         metric = self.metric.in_unit(self.metric.units[0])

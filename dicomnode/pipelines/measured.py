@@ -41,6 +41,7 @@ from dicomnode.pipelines.targets import (
     structure_table,
     targets_among,
 )
+from dicomnode.pipelines.views import Loop
 from dicomnode.registration.images import Reference
 
 FIRST_SERIES_NUMBER = 4100
@@ -91,7 +92,7 @@ def follow_measured(
         except Refusal as refusal:
             notes.append(not_compared(case.static, refusal))
 
-    table = structure_table(structures, targets, orbit.travel_mm)
+    table = structure_table(structures, targets, orbit.travel_mm, measured.fields, device)
     for roi, share in shown.items():
         table[roi.name] |= {
             "in_4dct": round(share, 3),
@@ -128,12 +129,11 @@ def follow_measured(
         start = orbit.breath.vectors.new_tensor(points)
         moved = zip(percents, orbit.states, (field(start) for field in measured.fields), strict=True)
         paths, regions = followed(start, moved, motions, settings.confidence)
-    ends = (
-        (read_ct(scan.series[k]), [on_phases[k][structures.index(target)] for target in drawn])
-        for k in (int(orbit.states.argmin()), int(orbit.states.argmax()))
-    )
     centre = drawn[0].interior().mean(0).numpy() if drawn else _where_it_moves(orbit.breath, reference)
-    about = regions, reference.image, centre, ends, targets, doses, commissioning
+    loop = Loop(reference.image, centre, structures, drawn, shifted)
+    for percent, state, series, field in zip(percents, orbit.states, scan.series, measured.fields, strict=True):
+        loop.add(percent, state, read_ct(series).to(device), field.approximate_preimage)
+    about = regions, reference.image, centre, loop, None, targets, doses, commissioning
     return MotionResult(summary, case.ct.first, objects(), paths, *about)
 
 
@@ -145,7 +145,7 @@ def _propagated(
         return []
     nodes = Grid.covering(forward.grid.low, forward.grid.high, forward.grid.spacing / 1.5, image.frame)
     backward = DisplacementField.from_positions(
-        forward.nearest_preimage(nodes.points(forward.device), 0.05)[0], nodes, image.frame
+        forward.approximate_preimage(nodes.points(forward.device)), nodes, image.frame
     )
     found = []
     for roi in structures:

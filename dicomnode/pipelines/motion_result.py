@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
+from dicomnode.motion.cycle import Cycle
 from dicomnode.motion.samples import Motions
 from dicomnode.pipelines.commissioning import Commissioning
 from dicomnode.pipelines.dose_4d import Dose4d
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.targets import Target
+from dicomnode.pipelines.views import Loop
 
 Rows = list[dict[str, float]]
 
@@ -24,7 +25,8 @@ class MotionResult(Result):
     regions: Rows | None  # around `points`
     ct: Volume
     centre: np.ndarray  # where it is best looked at
-    ends: Iterable[tuple[Volume, list[Structure]]]  # the image and the targets at end-exhale and end-inhale; read once
+    loop: Loop  # whole once `objects` have been read
+    cycle: Cycle | None  # None where the motion was measured
     targets: list[Target]
     doses: list[Dose4d]
     commissioning: Commissioning | None = None

@@ -27,6 +27,9 @@ FRACTIONS, CBCTS = 5, 3
 VIEW_RADIUS_MM = 95.0
 FIRST_DAY = datetime.date(2026, 3, 2)  # a Monday
 KINDS = {"Body": "EXTERNAL", "GTV": "GTV", "PTV": "PTV"}
+GOALS = """\
+GTV D98% >= 50 Gy
+"""
 
 
 def write_course(folder: Path) -> None:

@@ -24,7 +24,8 @@ Progress = Callable[[str, float], None]  # what is being done, and the share of 
 AMPLITUDES = ("diaphragm_mm", "surface_mm")
 MOST_DIAPHRAGM_MM = 40
 FROM_ROUTE = "from the route"  # an amplitude's source that is no measurement of the patient
-ADDITIONS = {"extras", "metrics", "prescription_gy"}  # they add to a course's result, and change none of its objects
+# They add to a course's result, and change none of its objects but the reports.
+ADDITIONS = {"extras", "metrics", "prescription_gy", "tolerance_percent", "alert_percent"}
 BREATHING = {*AMPLITUDES, "diaphragm_per_surface", "input_state", "model", "breathing", "assume_breathing"}
 OF_DOSES = {"breathing", "assume_breathing", "metrics", "prescription_gy"}  # they change no phase of a 4DCT
 DEFAULT_MODEL = "network"
@@ -104,6 +105,8 @@ class Settings(Checked):
     alpha_beta: dict[str, Annotated[float, Field(ge=0.5, le=50)]] = {}
     metrics: Annotated[tuple[Annotated[str, AfterValidator(_metric_name)], ...], Field(max_length=50)] = ()
     prescription_gy: float | None = Field(default=None, gt=0, le=300)
+    tolerance_percent: float = Field(default=5, ge=0.5, le=50)
+    alert_percent: int = Field(default=50, ge=5, le=99)
     samples: int = Field(default=128, ge=8, le=1024)
     sampler: Sampler = "hmc"
     similarity: Similarity = "robust"

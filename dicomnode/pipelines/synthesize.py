@@ -36,6 +36,7 @@ from dicomnode.pipelines.targets import (
     structure_table,
     targets_among,
 )
+from dicomnode.pipelines.views import Loop
 
 FIRST_SERIES_NUMBER = 4000
 LABEL = "SYNTH 4D"
@@ -92,12 +93,13 @@ def synthesize(
             "The CT may have caught the tumour at either end of a breath, so the envelopes reach a whole breath "
             "each way, beyond the phases. If its state is known, give --input-state."
         )
+    moves = [breathing.move(state) for state in phases.values()]
     summary = provenance("synthesize", settings.of("synthesize"), ct.device.type, case.inputs) | {
         **predicted.facts,
         "lung_volume_cc": round(thorax.lung_volume_cc),
         "phases": list(phases),
         "states": [round(state.diaphragm, 3) for state in phases.values()],
-        "structures": structure_table(structures, targets, lambda inside: breathing.travel_mm(inside.to(ct.device))),
+        "structures": structure_table(structures, targets, breathing.travel_mm, moves, ct.device),
         "doses": [dose.facts for dose in doses],
         "notes": notes,
     }
@@ -106,10 +108,13 @@ def synthesize(
     breath = predicted.digest, list(phases.values()), reach, predicted.facts, revision
     key = fingerprint(digests(case.anatomy), parameters, *breath, ct.device.type)
     envelopes = [roi for target in targets for roi in (target.swept, target.envelope)]
+    low, high = thorax.grid.box_of(thorax.lungs)
+    centre = drawn[0].interior().mean(0).numpy() if drawn else low + (high - low) * [0.25, 0.6, 0.5]
+    loop = Loop(ct, centre, structures, drawn, envelopes)
 
     def objects() -> Iterator[Dataset]:
         yield from _phases(
-            case, breathing, structures, envelopes, phases, key, predicted.derivation, settings, progress
+            case, breathing, structures, envelopes, phases, key, predicted.derivation, settings, progress, loop
         )
         for dose in doses:
             yield from dose.objects(case.ct, key, LABEL, predicted.derivation)
@@ -120,10 +125,7 @@ def synthesize(
         start = ct.values.new_tensor(points)
         moved = ((percent, state.diaphragm, breathing.move(state)(start)) for percent, state in phases.items())
         paths, regions = followed(start, moved, predicted.motions, settings.confidence)
-    low, high = thorax.grid.box_of(thorax.lungs)
-    centre = drawn[0].interior().mean(0).numpy() if drawn else low + (high - low) * [0.25, 0.6, 0.5]
-    ends = ((phase.image(), phase.structures(drawn)) for phase in breathing.ends)
-    return MotionResult(summary, case.ct.first, objects(), paths, regions, ct, centre, ends, targets, doses)
+    return MotionResult(summary, case.ct.first, objects(), paths, regions, ct, centre, loop, cycle, targets, doses)
 
 
 def _phases(
@@ -136,6 +138,7 @@ def _phases(
     derivation: str,
     settings: Settings,
     progress: Progress,
+    loop: Loop,
 ) -> Iterator[Dataset]:
     """One phase at a time, so that only the running average and MIP stay in memory."""
     like = parse(case.ct.first.path, pixels=False)
@@ -157,6 +160,7 @@ def _phases(
         for number, percent in enumerate(phases):
             if phases[percent] == state:
                 total += image.values
+                loop.add(percent, state.diaphragm, image, phase.backward)
                 label = settings.phase_description.format(percent=f"{percent:.1f}", rounded=f"{percent:.0f}")
                 yield from series(number, label, image, drawn)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from pydicom import Dataset
 from torch import Tensor
 
@@ -102,13 +103,20 @@ class Target:
 
 
 def structure_table(
-    structures: Sequence[Structure], targets: Sequence[Target], travel: Callable[[Tensor], Tensor]
+    structures: Sequence[Structure],
+    targets: Sequence[Target],
+    travel: Callable[[Tensor], Tensor],
+    phases: Sequence[Callable[[Tensor], Tensor]],
+    device: torch.device,
 ) -> dict[str, Any]:
-    """`travel` gives the motion of (n, 3) points from end-exhale to end-inhale."""
+    """`travel` gives the motion of (n, 3) points from end-exhale to end-inhale, and `phases` their position in each."""
     facts = {target.structure: target.facts for target in targets}
+    for roi in facts:
+        inside = roi.interior().to(device)
+        facts[roi]["path_mm"] = [_by_axis(phase(inside).mean(0).tolist()) for phase in phases]
     return {
         structure.name: {
-            "motion_mm": _by_axis(travel(structure.interior()).mean(0).tolist()),
+            "motion_mm": _by_axis(travel(structure.interior().to(device)).mean(0).tolist()),
             **facts.get(structure, {}),
         }
         for structure in structures

@@ -102,6 +102,12 @@ def numbers(cells: Iterable[str]) -> np.ndarray:
     return np.fromiter(map(number, cells), float)
 
 
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula, also where it splits the line at a ';' or a tab."""
+    parts = " ".join(cell.split()).split(";")
+    return ";".join(f"'{part}" if part.lstrip(' "')[:1] in tuple("=+-@") else part for part in parts)
+
+
 def excerpt(text: str) -> str:
     """Enough to find it again, on one line and without control characters."""
     text = " ".join(text[:200].split())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,6 +49,7 @@ def find_mode(
     mesh_mm: float | None,
     robust: bool,
     generator: torch.Generator,
+    levels: Sequence[tuple[float, float, int, int]] = LEVELS,
 ) -> Mode:
     """`patient` is 1 in what the mesh must cover."""
     volume_mm3 = float(patient.values.sum()) * patient.grid.spacing.prod()
@@ -59,10 +61,10 @@ def find_mode(
             f"A mesh of {finest_mm:g} mm is too fine for what this scan shows. Give --mesh-mm "
             f"{np.ceil(np.cbrt(volume_mm3 / (3 * MOST_CUBES))):.0f} or more, or leave it out."
         )
-    mesh = _covering(patient, LEVELS[0][0] * finest_mm)
+    mesh = _covering(patient, levels[0][0] * finest_mm)
     displacement = torch.zeros(mesh.count, 3, device=mesh.device)
     temperature = Volume(torch.ones_like(patient.values), patient.grid)
-    for level, (size, blur, k, rounds) in enumerate(LEVELS):
+    for level, (size, blur, k, rounds) in enumerate(levels):
         k = round(k * finest_mm / detail_mm)
         coarser, mesh = mesh, _covering(patient, size * finest_mm)
         carried = coarser.interpolate(coarser.filled(displacement), mesh.nodes.points(mesh.device).view(-1, 3))

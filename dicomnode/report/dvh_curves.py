@@ -14,8 +14,10 @@ from dicomnode.dose.dvh import ROUND_WIDTHS, WHOLE
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dvh import Histograms
 from dicomnode.pipelines.motion_result import MotionResult
+from dicomnode.pipelines.typed import as_text
+from dicomnode.report.colours import BLACK, BLUE, GREEN, ORANGE, PINK, SKY, VERMILION
 
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")  # Okabe and Ito's
+COLOURS = BLUE, ORANGE, GREEN, VERMILION, PINK, SKY, BLACK
 DASHED = {"tps": "in the RTDOSE", "planned": "planned"}
 MOST_STEPS, MOST_PANELS = 1000, 24
 
@@ -69,13 +71,7 @@ def write_table(curves: Sequence[Curve], path: Path) -> None:
             coverage = "" if curve.coverage is None else f"{curve.coverage:.4f}"
             for gray, percent in zip(curve.dose_gy, curve.percent, strict=True):
                 cc = "" if curve.whole_cc is None else f"{percent / 100 * curve.whole_cc:.5f}"
-                table.writerow([_as_text(curve.roi), curve.kind, f"{gray:.6g}", f"{percent:.4f}", cc, coverage])
-
-
-def _as_text(name: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula, also where it splits the line at a ';' or a tab."""
-    first, *rest = " ".join(name.split()).split(";")
-    return ";".join(f"'{part}" if part.lstrip(' "')[:1] in tuple("=+-@") else part for part in (first, *rest))
+                table.writerow([as_text(curve.roi), curve.kind, f"{gray:.6g}", f"{percent:.4f}", cc, coverage])
 
 
 def plot(curves: Sequence[Curve]) -> Figure:

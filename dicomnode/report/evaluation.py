@@ -7,18 +7,19 @@ from matplotlib.figure import Figure
 
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.evaluate import TITLES
-from dicomnode.report.figures import BLUE, ORANGE, Cut, data_url
+from dicomnode.report.colours import BLUE, ORANGE
+from dicomnode.report.figures import Cut, data_url
 
 
 def inhales(images: Mapping[str, Volume]) -> str:
     true, grid = images["measured"], images["measured"].grid
     centre = grid.low + (grid.high - grid.low) * [0.27, 0.65, 0.5]
-    figure, cut = Figure(figsize=(11, 5.6), layout="constrained"), Cut("Coronal", centre, grid)
+    figure, cut = Figure(figsize=(11, 5.6), layout="constrained"), Cut("coronal", centre, grid)
     for (above, below), (name, image) in zip(figure.subplots(2, len(images)).T, images.items(), strict=True):
         cut.show(above, image, -1000, 400)
         cut.outline(above, true, -400, ORANGE)
         if image is true:
-            Cut("Sagittal", centre, grid).show(below, true, -1000, 400)
+            Cut("sagittal", centre, grid).show(below, true, -1000, 400)
         else:
             cut.show(below, Volume(image.values - true.values, grid), -600, 600, "RdBu_r")
         above.set_title(name)

@@ -1,4 +1,4 @@
-"""The reports' pictures, as data URLs, so that a report is one file."""
+"""The pictures of `register`, and the planes that `evaluate` shares, as data URLs."""
 
 import base64
 from collections.abc import Sequence
@@ -9,97 +9,35 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from dicomnode.dose.bands import CURVE, Band
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.sections import CUTS, PLANES, SIDES, Plane, Section
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.register import Registration
-
-BLUE, ORANGE = "#0072b2", "#e69f00"  # told apart with any colour vision
-# The axis that a plane cuts, and what its horizontal and vertical axes are.
-PLANES = {
-    "Axial": (
-        2,
-        "right \N{LEFT RIGHT ARROW} left, x (mm)",
-        "posterior \N{LEFT RIGHT ARROW} anterior, y (mm)",
-    ),
-    "Coronal": (
-        1,
-        "right \N{LEFT RIGHT ARROW} left, x (mm)",
-        "inferior \N{LEFT RIGHT ARROW} superior, z (mm)",
-    ),
-    "Sagittal": (
-        0,
-        "anterior \N{LEFT RIGHT ARROW} posterior, y (mm)",
-        "inferior \N{LEFT RIGHT ARROW} superior, z (mm)",
-    ),
-}
+from dicomnode.report.colours import ORANGE
 
 
 class Cut:
     """One plane through a point, within a box."""
 
-    def __init__(self, plane: str, through: np.ndarray, box: Grid) -> None:
-        self.plane, self._axis = plane, PLANES[plane][0]
-        axes = list(Grid.covering(box.low, box.high, 1.0, box.frame).axes)
-        axes[self._axis] = np.array([through[self._axis]], float)
-        self.grid = Grid(axes[0], axes[1], axes[2], box.frame)
-        self._across, self._up = (axis for k, axis in enumerate(axes) if k != self._axis)
-
-    def values(self, volume: Volume) -> np.ndarray:
-        points = self.grid.points(volume.device)
-        return volume.sample(points, np.nan).cpu().numpy().squeeze(2 - self._axis)
+    def __init__(self, plane: Plane, through: np.ndarray, box: Grid) -> None:
+        self.section = Section.through(plane, through, box, 1.0)
+        self.grid, self.values = self.section.grid, self.section.values
 
     def show(self, axes: Axes, volume: Volume, low: float, high: float, colours: str = "gray") -> AxesImage:
-        extent = (self._across[0], self._across[-1], self._up[0], self._up[-1])
-        image = axes.imshow(self.values(volume), colours, vmin=low, vmax=high, origin="lower", extent=extent)
-        axes.yaxis.set_inverted(self.plane == "Axial")
-        axes.set(xlabel=PLANES[self.plane][1], ylabel=PLANES[self.plane][2])
+        plane, across, down = self.section.plane, self.section.across, self.section.down
+        extent = (across[0], across[-1], down[-1], down[0])
+        image = axes.imshow(self.values(volume), colours, vmin=low, vmax=high, extent=extent)
+        x, y = (f"{name} (mm)" for k, name in enumerate("xyz") if k != CUTS[plane])
+        axes.set(xlabel=x, ylabel=y)
+        marks = {"color": "white", "ha": "center", "va": "center", "bbox": {"color": "black", "pad": 1}}
+        for letter, place in zip(SIDES[plane], ((0.04, 0.5), (0.96, 0.5), (0.5, 0.95), (0.5, 0.05)), strict=True):
+            axes.annotate(letter, place, xycoords="axes fraction", **marks)  # type: ignore[arg-type]
         return image
 
     def outline(self, axes: Axes, volume: Volume, level: float, colour: str) -> None:
-        values = self.values(volume)
+        values, across, down = self.values(volume), self.section.across, self.section.down
         if (values > level).any():
-            axes.contour(self._across, self._up, values, [level], colors=colour, linewidths=0.9, linestyles="solid")
-
-
-def dvh_band(band: Band, top_gy: float, word: str, history: Sequence[Band] = ()) -> str:
-    """Below the DVH, once there are several fractions: how the mean dose has drifted from the plan."""
-    trend = len(history) > 1
-    figure, curves = Figure(figsize=(3.6, 2.5 + 1.5 * trend)), band.curves()
-    axes = figure.add_axes((0.19, 0.49, 0.78, 0.49) if trend else (0.19, 0.19, 0.78, 0.78))
-    axes.fill_betweenx(CURVE, curves["min"], curves["max"], color=ORANGE, alpha=0.3, linewidth=0, label="envelope")
-    axes.fill_betweenx(CURVE, curves["low"], curves["high"], color="#8cbfdc", linewidth=0, label="95% band")
-    axes.plot(np.r_[curves["likely"], 0], np.r_[CURVE, 100], color=BLUE, linewidth=1, label=word)
-    axes.plot(np.r_[curves["planned"], 0], np.r_[CURVE, 100], "k--", linewidth=1, label="planned")
-    axes.set(xlabel="Dose (Gy)", ylabel="Volume (%)", xlim=(0, top_gy), ylim=(0, 102))
-    high = band.likely.mean_gy > top_gy / 2
-    axes.legend(fontsize=7, frameon=False, loc="lower left" if high else "upper right")
-    if trend:
-        means = [each.metric("Dmean") for each in history]
-        planned, *rows = (np.array([mean[key] for mean in means]) for key in ("planned", "low", "high", "likely"))
-        axes, done = figure.add_axes((0.19, 0.12, 0.78, 0.23)), np.arange(1, len(means) + 1)
-        axes.fill_between(done, rows[0] - planned, rows[1] - planned, color="#8cbfdc", linewidth=0)
-        axes.plot(done, rows[2] - planned, color=BLUE, linewidth=1)
-        axes.axhline(0, color="k", linestyle="--", linewidth=1)
-        axes.set(xlabel="Fractions delivered", ylabel="\N{GREEK CAPITAL LETTER DELTA} mean (Gy)")
-        axes.locator_params("x", integer=True)
-    return data_url(figure)
-
-
-def dose_difference(ct: Volume, planned: Volume, dose: Volume) -> str:
-    grid = planned.grid
-    difference = Volume(dose.values - planned.values, grid)
-    hot = grid.points(planned.device)[planned.values >= 0.9 * planned.values.max()]
-    limit = max(float(difference.values.abs().max()) * 0.7, 0.02 * float(planned.values.max()), 1e-3)
-    figure, (row,) = panels(1, 3)
-    for axes, plane in zip(row, PLANES, strict=True):
-        cut = Cut(plane, hot.mean(0).cpu().numpy(), grid)
-        cut.show(axes, ct, -600, 600)
-        image = cut.show(axes, difference, -limit, limit, "RdBu_r")
-        image.set_alpha(np.nan_to_num(np.abs(cut.values(difference)) / limit * 2).clip(0, 0.85))
-        axes.set_title(plane)
-    figure.colorbar(image, ax=row, label="Difference from the plan (Gy)", shrink=0.8)
-    return data_url(figure)
+            axes.contour(across, down, values, [level], colors=colour, linewidths=0.9, linestyles="solid")
 
 
 def before_and_after(result: Registration) -> str:
@@ -112,7 +50,7 @@ def before_and_after(result: Registration) -> str:
             cut.show(axes, field.then(to_scan).pull(alignment.scan.image, cut.grid, np.nan), -700, 600)
             for level in (-400, 250):
                 cut.outline(axes, alignment.reference.image, level, ORANGE)
-            axes.set_title(f"{plane}, {name}")
+            axes.set_title(f"{plane.capitalize()}, {name}")
     return data_url(figure)
 
 
@@ -131,7 +69,7 @@ def displacement(result: Registration) -> str:
         cut.show(axes, reference.image, -1000, 600)
         image = cut.show(axes, length, 0, most_mm, "plasma")
         image.set_alpha(0.5 * (cut.values(reference.image) > -980))
-        axes.set_title(plane)
+        axes.set_title(plane.capitalize())
     figure.colorbar(image, ax=row, label="Displacement (mm)", shrink=0.8)
     return data_url(figure)
 

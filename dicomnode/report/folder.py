@@ -1,20 +1,27 @@
-"""The result folder: dicom/, summary.json, report.html and, where there are any, DVHs, points and a field."""
+"""The result folder: dicom/, summary.json, the report and, where there are any, DVHs, points and a field."""
 
 import csv
 import json
 from pathlib import Path
 from typing import Any
 
+from dicomnode.dicom.documents import write_pdf
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import dvh_table
 from dicomnode.pipelines.dvh import Histograms
+from dicomnode.pipelines.findings import report_label
 from dicomnode.pipelines.image_files import write_field
 from dicomnode.pipelines.motion_result import MotionResult
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.staging import save_object, write_whole
 from dicomnode.report import dvh_curves
-from dicomnode.report.html import render, templates
+from dicomnode.report.course import course_report
+from dicomnode.report.html import as_html, render, templates
+from dicomnode.report.motion import motion_report
+from dicomnode.report.pdf import as_pdf
+
+COURSE_SERIES_NUMBER, MOTION_SERIES_NUMBER = 5005, 4900
 
 
 def write_result(result: Result, folder: Path) -> None:
@@ -23,7 +30,7 @@ def write_result(result: Result, folder: Path) -> None:
     for dataset in result.objects:
         save_object(dataset, folder / "dicom")
     _write_summary(result.summary, folder)
-    (folder / "report.html").write_text(render(result), encoding="utf-8")
+    _write_report(result, folder)
     _write_rows(result.points, folder / "points.csv")
     if isinstance(result, MotionResult):
         _write_rows(result.regions, folder / "regions.csv")
@@ -36,6 +43,21 @@ def write_result(result: Result, folder: Path) -> None:
         dvh_curves.plot(curves).savefig(folder / "dvh.png", dpi=100)
     if isinstance(result, Registration):
         write_field(result.alignment.field.then(result.alignment.to_scan), folder / "field.mha")
+
+
+def _write_report(result: Result, folder: Path) -> None:
+    if isinstance(result, DeliveredDose):
+        document, label, number = course_report(result), report_label(result.summary), COURSE_SERIES_NUMBER
+    elif isinstance(result, MotionResult):
+        label = f"{'SYNTH 4D' if result.summary['synthetic'] else '4DCT'} REPORT"
+        document, number = motion_report(result), MOTION_SERIES_NUMBER
+    else:
+        (folder / "report.html").write_text(render(result), encoding="utf-8")
+        return
+    assert result.patient
+    (folder / "report.html").write_text(as_html(document), encoding="utf-8")
+    (folder / "report.pdf").write_bytes(pdf := as_pdf(document))
+    save_object(write_pdf(pdf, result.patient, label, number), folder / "dicom")
 
 
 def write_card(summary: dict[str, Any], folder: Path) -> None:

@@ -1,0 +1,1 @@
+"""The node's web page, and the JSON API that it works through."""

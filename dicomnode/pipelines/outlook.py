@@ -1,0 +1,192 @@
+"""Whether the plan still holds: each goal's chance of being missed by the end of the course, and the alert."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dicomnode.dose.bands import Band
+from dicomnode.dose.course import Outcome
+from dicomnode.dose.dvh import WHOLE, Asked
+from dicomnode.dose.metrics import Metric
+from dicomnode.dose.radiobiology import is_target
+from dicomnode.geometry.structure import Structure
+from dicomnode.pipelines.goals import Goal, judge, metric_bounds
+from dicomnode.pipelines.result import rounded
+from dicomnode.pipelines.settings import Settings
+
+AT_RISK = 0.05  # the probability from which a goal no longer counts as met
+JUDGED = ("met", "at risk", "missed")
+WITH_MARGIN = re.compile(r"PTV|I[GC]?TV", re.IGNORECASE)  # how the name begins
+HELPER = re.compile(r"_|z(?!yg)", re.IGNORECASE)  # TG-263 starts the name of a planning aid so
+Row = dict[str, Any]
+
+
+def with_goals(asked: Asked, goals: Sequence[Goal], structures: Sequence[Structure]) -> Asked:
+    """What must be followed through the course."""
+    names = [structure.name for structure in structures]
+    own = (goal.metric for goal in goals if goal.matches(names))
+    return replace(asked, metrics=tuple(dict.fromkeys([*asked.metrics, *own]))).answerable
+
+
+def outlook(
+    goals: Sequence[Goal],
+    structures: Sequence[Structure],
+    outcomes: Sequence[Outcome],
+    prescription_gy: float | None,
+    highest_gy: float,
+    settings: Settings,
+) -> dict[str, Any]:
+    """The summary's `alert`, `goals` and `tolerances`. Without a goal that can be judged, the tolerance stands in."""
+    by_name, alert_from = {o.region.structure.name: o for o in outcomes}, settings.alert_percent / 100
+    rois = {s.name: (None, 0.0) for s in structures} | {
+        name: (o.bands["projected"].likely, o.region.coverage) for name, o in by_name.items()
+    }
+    judged = judge(goals, rois, prescription_gy, {s.name: s.renamed_from for s in structures})
+    rows = []
+    for goal, row in zip(goals, judged, strict=True):
+        found = by_name.get(row["roi"])
+        odds = _odds(goal, found.bands["projected"], found.region.coverage, prescription_gy) if found else None
+        rows.append(_row(goal, row["roi"], found, odds, alert_from, row["verdict"], row["reason"]))
+
+    rule, deviations = f"An alert is raised from a probability of {settings.alert_percent}%.", []
+    if not any(row["verdict"] in JUDGED for row in rows):
+        tolerance_gy = settings.tolerance_percent / 100 * (prescription_gy or highest_gy)
+        for goal, outcome in _tolerances(outcomes, tolerance_gy):
+            odds = _odds(goal, outcome.bands["projected"], 1.0, None)
+            deviations.append(_row(goal, outcome.region.structure.name, outcome, odds, alert_from))
+        rule = (
+            f"{'No goal of the protocol can be judged' if goals else 'There is no protocol'}, so the projected course "
+            f"is held against the plan. The tolerance is {tolerance_gy:.1f} Gy, which is "
+            f"{settings.tolerance_percent:g}% of {'the prescription' if prescription_gy else 'its highest dose'}: for "
+            f"the fall of a target's D95%, the rise of an organ's Dmean, and the rise of either's D2%. {rule}"
+        )
+    return {"alert": _alert(rows, deviations) | {"rule": rule}, "goals": rows, "tolerances": deviations}
+
+
+def _odds(goal: Goal, band: Band, coverage: float, prescription_gy: float | None) -> tuple[float, float] | None:
+    """The least and the greatest share of the sampled courses that miss it, whatever dose lies outside the grid."""
+    if goal.metric.name not in band.names:
+        return None
+    likely = metric_bounds(goal.metric, band.likely, coverage, prescription_gy)
+    if likely is None or np.isnan(likely).any():
+        return None
+    if coverage >= WHOLE:
+        bounds = band.sampled(goal.metric.name)[:, None]
+    else:
+        curves = map(band.as_dvh, (band.rows["likely"], *band.samples))
+        coarse = np.array([metric_bounds(goal.metric, dvh, coverage, prescription_gy) for dvh in curves])
+        coarse[np.isinf(coarse)] = 0
+        bounds = coarse[1:] - coarse[0] + likely
+    holds = goal.holds(bounds)
+    return float((~holds.any(1)).mean()), float((~holds.all(1)).mean())
+
+
+def _row(
+    goal: Goal,
+    roi: str | None,
+    outcome: Outcome | None,
+    odds: tuple[float, float] | None,
+    alert_from: float,
+    likely_verdict: str = "met",
+    reason: str = "",
+) -> Row:
+    values: Mapping[str, float | None] = {}
+    verdict, probability, in_plan = "unknown" if roi else "unmatched", None, False
+    if outcome and odds:
+        (least, most), values = odds, outcome.bands["projected"].metric(goal.metric.name)
+        if least >= alert_from:
+            verdict = "missed"
+        elif least >= AT_RISK or likely_verdict == "missed":
+            verdict = "at risk"
+        elif most < AT_RISK and likely_verdict == "met":
+            verdict = "met"
+        probability = None if verdict == "unknown" else most if verdict == "met" else least
+        is_whole = outcome.region.coverage >= WHOLE
+        in_plan = not goal.holds(values["planned"] or 0) and (is_whole or verdict == "missed")
+        remarks = {
+            reason: True,
+            "The values shown are of the part in the dose grid.": not is_whole,
+            "The probability is at least this.": most > least and verdict in ("missed", "at risk"),
+            "The plan itself misses it.": in_plan,
+            "The projection misses it.": verdict == "at risk" and likely_verdict == "missed" and not in_plan,
+        }
+        reason = " ".join(words for words, holds in remarks.items() if holds).strip()
+    return {
+        "goal": goal.text,
+        "label": replace(goal, names=(roi,)).text if roi else goal.text,
+        "roi": roi,
+        "metric": goal.metric.name,
+        "unit": goal.metric.unit,
+        "limit": goal.limit,
+        **{"projected" if k == "likely" else k: rounded(values.get(k)) for k in ("planned", "likely", "low", "high")},
+        "probability_missed": rounded(probability),
+        "verdict": verdict,
+        "missed_by_plan": in_plan,
+        "reason": reason,
+    }
+
+
+def _tolerances(outcomes: Sequence[Outcome], gray: float) -> Iterator[tuple[Goal, Outcome]]:
+    """A margin is there to be used up, so a PTV or an ITV counts only where there is no GTV or CTV."""
+    rois = {outcome: outcome.region.structure for outcome in outcomes}
+    has_clinical = any(is_target(roi) and not WITH_MARGIN.match(roi.name) for roi in rois.values())
+    for outcome, roi in rois.items():
+        if roi.kind == "CONTROL" or HELPER.match(roi.name) or (has_clinical and WITH_MARGIN.match(roi.name)):
+            continue
+        for name, sign in (("D95%", -1) if is_target(roi) else ("Dmean", 1)), ("D2%", 1):
+            if (planned := outcome.bands["projected"].metric(name)["planned"]) is not None:
+                limit = round(max(planned + sign * gray, 0), 2)
+                yield Goal((roi.name,), Metric.parse(name), "<=" if sign > 0 else ">=", limit), outcome
+
+
+def chance(probability: float | None) -> str:
+    """Some hundred samples cannot show certainty."""
+    if probability is None:
+        return "unknown"
+    return "over 99%" if probability > 0.99 else "under 1%" if probability < 0.01 else f"{probability:.0%}"
+
+
+def _alert(goals: Sequence[Row], deviations: Sequence[Row]) -> dict[str, Any]:
+    judged = sorted(
+        (r for r in (*goals, *deviations) if r["verdict"] in JUDGED), key=lambda r: -r["probability_missed"]
+    )
+    missed, risked = ([row for row in judged if row["verdict"] == verdict] for verdict in ("missed", "at risk"))
+    unjudged, noun = sum(row["verdict"] not in JUDGED for row in goals), "tolerance" if deviations else "goal"
+
+    def listed(rows: Sequence[Row]) -> str:
+        first, more = min(rows, key=lambda row: row["missed_by_plan"]), f", and {len(rows) - 1} more" * (len(rows) > 1)
+        if deviations:
+            change = first["projected"] - first["planned"]
+            words = f"{first['roi']} {first['metric']} {change:+.1f} Gy from the plan"
+        else:
+            words = first["label"]
+        return f"{words} (probability {chance(first['probability_missed'])}){more}."
+
+    count = f"of {len(judged)} {noun}{'s' * (len(judged) > 1)}"
+    if missed:
+        headline = f"ALERT: review the plan. By the end of the course, {len(missed)} {count} missed: {listed(missed)}"
+    elif risked:
+        headline = f"No alert, but {len(risked)} {count} at risk: {listed(risked)}"
+    elif judged:
+        headline = f"No alert. By the end of the course, {len(judged)} {count} met."
+    else:
+        headline = "Not judged: no ROI that could be is in the dose grid."
+    if known := sum(row["missed_by_plan"] for row in missed):
+        headline += f" The plan itself misses {'it' if len(missed) == 1 else f'{known} of these'}."
+    if unjudged:
+        headline += f" {unjudged} of the protocol's {len(goals)} could not be judged."
+    return {
+        "raised": bool(missed),
+        "level": "alert" if missed else "caution" if risked or unjudged or not judged else "clear",
+        "headline": headline,
+        "basis": "tolerance" if deviations or not goals else "protocol",
+        "missed": len(missed),
+        "at_risk": len(risked),
+        "unjudged": unjudged,
+        "probability": judged[0]["probability_missed"] if judged else None,
+    }
