@@ -91,7 +91,8 @@ def serve(node, runs, monkeypatch):
 
     def run(*destinations, **options):
         usual = {"port": node.port, "data_dir": node.data, "database": node.database, "quiet_seconds": 0.5}
-        return running(Config(**usual | {"routes": [{"pipeline": "accumulate"}]} | options, destinations=destinations))
+        usual |= {"routes": [{"pipeline": "accumulate"}], "web": {"enabled": False}}
+        return running(Config(**usual | options, destinations=destinations))
 
     return run
 

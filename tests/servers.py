@@ -84,11 +84,13 @@ class Node:
 
     def __init__(self, folder):
         self.data, self.log, self.port, self.process = folder / "data", folder / "node.log", free_port(), None
-        self.database = None
+        self.database, self.web = None, {"port": free_port()}
+        self.page = f"http://{LOOPBACK}:{self.web['port']}"
 
     def start(self, *options):
         started = self.logged().count("is listening")
         command = [sys.executable, "-m", "dicomnode", "serve", "--data-dir", self.data, "--port", str(self.port)]
+        command += ["--web-port", str(self.web["port"])]
         with self.log.open("a") as log:
             self.process = subprocess.Popen([*command, "--quiet-seconds", "2", *options], stderr=log)
         wait_for(lambda: self.logged().count("is listening") > started or self.process.poll(), "the node to start")

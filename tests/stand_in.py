@@ -26,7 +26,7 @@ UNCOMPRESSED = [uid.ImplicitVRLittleEndian]
 
 
 def install(monkeypatch):
-    """Returns the settings of each computation. A CBCT whose description is 'bad' fails its checks."""
+    """Returns each computation's settings. A CBCT described as 'bad' fails its checks; any goal is missed."""
     runs = []
 
     def objects(course, settings):
@@ -45,16 +45,25 @@ def install(monkeypatch):
             for name in ("low", "high") if extra == "bounds" else (extra,):
                 yield from extra_objects(name, dose, like, course.structure_set, None, 1, key, "ACCUM", "", ["1.2"])
 
-    def accumulate(case, settings, store, **amplitude):
+    def accumulate(case, settings, store, goals, **given):
         runs.append(settings)
-        return list(objects(case.course, settings)), case.schedule
+        return list(objects(case.course, settings)), case.schedule, goals
 
     def write_result(result, folder):
-        written, schedule = result
+        written, schedule, goals = result
         for dataset in written:
             save_object(dataset, folder / "dicom")
         counts = {"planned": schedule.planned, "delivered": schedule.delivered}
-        (folder / "summary.json").write_text(json.dumps({"fractions": counts}))
+        alert = {"raised": True, "level": "alert", "headline": f"ALERT: {goals[0].text}"} if goals else None
+        alert = alert and alert | {
+            "basis": "protocol",
+            "rule": "",
+            "missed": 1,
+            "at_risk": 0,
+            "unjudged": 0,
+            "probability": 1,
+        }
+        (folder / "summary.json").write_text(json.dumps({"fractions": counts, "alert": alert}))
 
     monkeypatch.setattr(compute, "accumulate", accumulate)
     monkeypatch.setattr(compute, "write_result", write_result)

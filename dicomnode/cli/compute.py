@@ -2,23 +2,17 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from dicomnode import api
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_notes, printable, progress_bar
-from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.inputs import read_inputs
 from dicomnode.errors import Refusal
-from dicomnode.pipelines.breathing_cases import SynthesisCase
-from dicomnode.pipelines.cases import AccumulationCase, only_case
-from dicomnode.pipelines.points import read_points
-from dicomnode.pipelines.protocol import read_goals
-from dicomnode.pipelines.result import Result
-from dicomnode.pipelines.settings import DEFAULT_MODEL, PHASE_DESCRIPTION, Method, Progress, Settings
-from dicomnode.pipelines.staging import staged
+from dicomnode.pipelines.settings import DEFAULT_MODEL, PHASE_DESCRIPTION, Method
 
 
 def synthesize(
@@ -54,8 +48,14 @@ def synthesize(
 
     Example: dicomnode synthesize ct/ rtstruct.dcm --diaphragm-mm 12 --out 4dct
     """
-    settings = Settings.checked(
-        **_amplitude(diaphragm_mm, surface_mm, diaphragm_per_surface),
+    _run(
+        partial(api.synthesize, inputs),
+        out,
+        trace=trace,
+        points=points,
+        diaphragm_mm=diaphragm_mm,
+        surface_mm=surface_mm,
+        diaphragm_per_surface=diaphragm_per_surface,
         input_state=input_state,
         phases=phases,
         model=model,
@@ -69,18 +69,6 @@ def synthesize(
         device=device,
         seed=seed,
     )
-
-    def run(scratch: Path, progress: Progress) -> Result:
-        positions = read_points(points) if points else None
-        case = only_case(Collection(read_inputs(inputs, scratch).require_readable()), "synthesize", settings)
-        assert isinstance(case, SynthesisCase)
-        from dicomnode.pipelines.synthesize import synthesize
-        from dicomnode.pipelines.traces import read_trace
-
-        cycle = read_trace(trace, case.ct.first.patient_id) if trace else None
-        return synthesize(case, settings, positions, progress, cycle)
-
-    _write(out, run)
 
 
 def accumulate(
@@ -134,7 +122,13 @@ def accumulate(
 
     Example: dicomnode accumulate planning/ cbcts/ --delivered 12 --out delivered
     """
-    settings = Settings.checked(
+    _run(
+        partial(api.accumulate, inputs),
+        out,
+        goals=goals,
+        trace=trace,
+        plan=plan,
+        cbct_sources=cbct_source or (),
         fractions=fractions,
         delivered=delivered,
         spread_evenly=spread_evenly,
@@ -145,7 +139,9 @@ def accumulate(
         metrics=metric or (),
         prescription_gy=prescription_gy,
         breathing=breathing,
-        **_amplitude(diaphragm_mm, surface_mm, diaphragm_per_surface),
+        diaphragm_mm=diaphragm_mm,
+        surface_mm=surface_mm,
+        diaphragm_per_surface=diaphragm_per_surface,
         input_state=input_state,
         model=model,
         samples=samples,
@@ -157,19 +153,6 @@ def accumulate(
         device=device,
         seed=seed,
     )
-
-    def run(scratch: Path, progress: Progress) -> Result:
-        protocol = read_goals(goals) if goals else []
-        collection = Collection(read_inputs(inputs, scratch).require_readable(), cbct_source or ())
-        case = only_case(collection, "accumulate", settings, plan)
-        assert isinstance(case, AccumulationCase)
-        from dicomnode.pipelines.accumulate import accumulate
-        from dicomnode.pipelines.traces import read_trace
-
-        cycle = read_trace(trace, case.course.ct.first.patient_id) if trace else None
-        return accumulate(case, settings, progress=progress, cycle=cycle, goals=protocol)
-
-    _write(out, run)
 
 
 def register(
@@ -193,24 +176,18 @@ def register(
 
     Example: dicomnode register planning/ fraction_01/ --points landmarks.csv --out registered
     """
-    settings = Settings.checked(
-        samples=samples, sampler=sampler, similarity=similarity, mesh_mm=mesh_mm, device=device, seed=seed
+    _run(
+        partial(api.register, fixed, moving),
+        out,
+        method=method,
+        points=points,
+        samples=samples,
+        sampler=sampler,
+        similarity=similarity,
+        mesh_mm=mesh_mm,
+        device=device,
+        seed=seed,
     )
-
-    def run(scratch: Path, progress: Progress) -> Result:
-        positions = read_points(points) if points else None
-        from dicomnode.pipelines.register import Side, register
-
-        sides = Side.read(fixed, "FIXED", scratch), Side.read(moving, "MOVING", scratch)
-        return register(*sides, settings, positions, progress, method)
-
-    _write(out, run)
-
-
-def _amplitude(diaphragm_mm: float | None, surface_mm: float | None, ratio: float | None) -> dict[str, float | None]:
-    if ratio is not None and surface_mm is None:
-        raise Refusal("--diaphragm-per-surface calibrates --surface-mm, and not a trace. Give that amplitude too.")
-    return {"diaphragm_mm": diaphragm_mm, "surface_mm": surface_mm, "diaphragm_per_surface": ratio}
 
 
 def _alpha_beta(given: str) -> tuple[str, str]:
@@ -220,13 +197,10 @@ def _alpha_beta(given: str) -> tuple[str, str]:
     return name.strip(), value.lower().strip().removesuffix("gy").strip().replace(",", ".")
 
 
-def _write(out: Path, run: Callable[[Path, Progress], Result]) -> None:
-    with options.scratch_folder() as scratch, staged(out) as folder, progress_bar() as progress:
-        result = run(scratch, progress)
-        from dicomnode.report.folder import write_result
-
-        write_result(result, folder)
-    print_notes(result.summary["notes"])
-    if "alert" in result.summary:
-        print(printable(result.summary["alert"]["headline"]))
+def _run(pipeline: Callable[..., api.Summary], out: Path, **given: Any) -> None:
+    with progress_bar() as progress:
+        summary = pipeline(out, progress=progress, **given)
+    print_notes(summary["notes"])
+    if "alert" in summary:
+        print(printable(summary["alert"]["headline"]))
     print(f"Report: {out / 'report.html'}")

@@ -1,20 +1,15 @@
 """The `dvh` command."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from dicomnode import api
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table, progress_bar
-from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.dose_pairs import Choice, link_pair
-from dicomnode.dicom.inputs import read_inputs
-from dicomnode.pipelines.dvh import histograms
-from dicomnode.pipelines.protocol import read_goals
-from dicomnode.pipelines.settings import Settings
-from dicomnode.pipelines.staging import staged
+from dicomnode.pipelines.dose_tables import shown_metrics
+from dicomnode.pipelines.dvh import SHOWN
 
 NAMED = "LABEL|UID"
 
@@ -40,24 +35,23 @@ def dvh(
 
     Example: dicomnode dvh rtstruct.dcm rtdose.dcm --metric V20Gy --out dvhs
     """
-    settings = Settings.checked(metrics=metric or (), prescription_gy=prescription_gy, device=device, seed=seed)
-    protocol = read_goals(goals) if goals else []
-    with (
-        options.scratch_folder() as scratch,
-        staged(out) if out else nullcontext() as folder,
-        progress_bar() as progress,
-    ):
-        collection = Collection(read_inputs(inputs, scratch).require_readable())
-        pair = link_pair(collection, Choice(plan, structures, registration or ()))
-        result = histograms(collection, pair, settings, protocol, progress)
-        if folder:
-            from dicomnode.report.folder import write_result
-
-            write_result(result, folder)
+    chosen: dict[str, Any] = {"plan": plan, "structures": structures, "registrations": registration or ()}
+    with progress_bar() as progress:
+        summary = api.dvh(
+            inputs,
+            out,
+            goals=goals,
+            **chosen,
+            progress=progress,
+            metrics=metric or (),
+            prescription_gy=prescription_gy,
+            device=device,
+            seed=seed,
+        )
     if json:
-        print_json(result.summary)
+        print_json(summary)
         return
-    _print(result.summary, result.shown)
+    _print(summary, shown_metrics(summary, SHOWN))
     if out:
         print(f"Report: {out / 'report.html'}")
 

@@ -1,5 +1,6 @@
 """The `inspect` command."""
 
+from dicomnode.api import scratch_folder
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table
 from dicomnode.dicom.collection import Collection
@@ -13,7 +14,7 @@ def inspect(inputs: options.Inputs, json: options.Json = False, cbct_source: opt
 
     Example: dicomnode inspect export.zip
     """
-    with options.scratch_folder() as scratch:
+    with scratch_folder() as scratch:
         files = read_inputs(inputs, scratch)
         if all(header.damage and not inspection.only_lacks_attributes(header) for header in files.headers):
             files.require_readable()

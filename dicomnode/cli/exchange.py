@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from dicomnode.api import scratch_folder
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_table, printable, progress_bar
 from dicomnode.dicom.inputs import read_inputs
@@ -90,7 +91,7 @@ def send(
         _send_case(configuration, caller, case, target)
         return
     assert inputs and target
-    with options.scratch_folder() as scratch:
+    with scratch_folder() as scratch:
         rank = {kind: number for number, kind in enumerate(ORDER)}
         headers = sorted(read_inputs(inputs, scratch).require_readable(), key=lambda h: rank.get(h.kind, len(rank)))
         _conclude(target, list(_offer([Path(header.path) for header in headers], caller, target)))

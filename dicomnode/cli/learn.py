@@ -1,17 +1,15 @@
 """The commands that fit and score a motion model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from dicomnode import api
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table, progress_bar
-from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.inputs import read_inputs
 from dicomnode.motion.training import Loss
-from dicomnode.pipelines.settings import DEFAULT_MODEL, Amplitude, Settings, Training
-from dicomnode.pipelines.staging import resumable, staged
+from dicomnode.pipelines.settings import DEFAULT_MODEL, Amplitude
 
 Scans = Annotated[list[Path], Argument(metavar="INPUT...", help="Measured 4DCTs: DICOM files, folders and zip files.")]
 
@@ -41,29 +39,24 @@ def train(
 
     Example: dicomnode train 4dcts/ --from network --out model
     """
-    settings = Training.checked(
-        epochs=epochs,
-        start=start,
-        amplitude=amplitude,
-        loss=loss,
-        size=size,
-        width=width,
-        held_out=sorted({patient.strip() for patient in held_out or ()}),
-        device=device,
-        seed=seed,
-    )
-    from dicomnode.pipelines.train import MODEL, train
-    from dicomnode.report.folder import write_card
+    settings: dict[str, Any] = {
+        "epochs": epochs,
+        "start": start,
+        "amplitude": amplitude,
+        "loss": loss,
+        "size": size,
+        "width": width,
+        "held_out": sorted({patient.strip() for patient in held_out or ()}),
+    }
+    with progress_bar(logged=True) as progress:
+        summary = api.train(inputs, out, cache=cache, progress=progress, device=device, seed=seed, **settings)
+    from dicomnode.pipelines.train import MODEL
 
-    with options.scratch_folder() as scratch, resumable(out), progress_bar(logged=True) as progress:
-        collection = Collection(read_inputs(inputs, scratch).headers)
-        summary, left_out = train(collection, settings, out, cache or out / "labels", progress)
-        write_card(summary, out)
     if json:
-        print_json(summary | {"left_out": left_out})
+        print_json(summary)
         return
     print_table(["Model", "Error on held-out patients (mm)"], summary["held_out_error_mm"].items())
-    print_notes([*left_out, *summary["notes"]])
+    print_notes([*summary["left_out"], *summary["notes"]])
     print(f"Model: {out / MODEL}")
 
 
@@ -83,17 +76,15 @@ def evaluate(
 
     Example: dicomnode evaluate 4dct/ --model model/model.safetensors --out scores
     """
-    settings = Settings.checked(model=model, diaphragm_mm=diaphragm_mm, device=device, seed=seed)
-    from dicomnode.pipelines.evaluate import evaluate, rows_of
-    from dicomnode.report.folder import write_result
+    settings: dict[str, Any] = {"model": model, "diaphragm_mm": diaphragm_mm, "device": device, "seed": seed}
+    with progress_bar() as progress:
+        summary = api.evaluate(inputs, out, landmarks=landmarks, progress=progress, **settings)
+    from dicomnode.pipelines.evaluate import rows_of
 
-    with options.scratch_folder() as scratch, staged(out) as folder, progress_bar() as progress:
-        result = evaluate(Collection(read_inputs(inputs, scratch).require_readable()), settings, landmarks, progress)
-        write_result(result, folder)
     if json:
-        print_json(result.summary)
+        print_json(summary)
         return
     for key, title in (("end_inhale", "At end-inhale"), ("all_phases", "Mean of the phases")):
-        print_table([title, *result.summary[key]], rows_of(result.summary[key]))
-    print_notes(result.summary["notes"])
+        print_table([title, *summary[key]], rows_of(summary[key]))
+    print_notes(summary["notes"])
     print(f"Report: {out / 'report.html'}")

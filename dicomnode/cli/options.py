@@ -1,8 +1,5 @@
 """Arguments and options that several commands take."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -77,9 +74,3 @@ CaseId = Annotated[str, Argument(metavar="CASE", help="As `status` lists it.")]
 def node_at(config: Path | None, data_dir: Path | None) -> tuple[Config, Catalog]:
     configuration = load_config(config, data_dir=data_dir)
     return configuration, Catalog(configuration.folder, database=configuration.database)
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="dicomnode-") as name:
-        yield Path(name)

@@ -38,7 +38,7 @@ from dicomnode.pipelines.dose_scale import scale_doubt
 from dicomnode.pipelines.dose_tables import structure_table
 from dicomnode.pipelines.findings import structured_report
 from dicomnode.pipelines.fraction_store import FractionStore
-from dicomnode.pipelines.fractions import check_recalculated, read_recalculated, register_fraction
+from dicomnode.pipelines.fractions import check_recalculated, concerns, read_recalculated, register_fraction
 from dicomnode.pipelines.goals import Goal
 from dicomnode.pipelines.models import load_discrepancy
 from dicomnode.pipelines.outlook import outlook, with_goals
@@ -142,10 +142,11 @@ def accumulate(
     with_relative = Asked((*dict.fromkeys([*asked.metrics, *(goal.metric for goal in goals)]),), asked.prescription_gy)
     notes += [*dose_notes.on_margins(structures if breathing.daily else []), *dose_notes.on_metrics(with_relative)]
     notes += [*dose_notes.on_contours(structures), *dose_notes.on_settings(settings, structures, bool(breathing.daily))]
+    scale = asked.prescription_gy, float(plan.values.max())
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
         "label": _label(schedule),
         "plan": (course.dose.plan or course.dose.first).label,
-        **outlook(goals, structures, followed.outcomes, asked.prescription_gy, float(plan.values.max()), settings),
+        **outlook(goals, structures, followed.outcomes, *scale, settings, sum(bool(concerns(c)) for c in cbcts)),
         "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
         "prescription_gy": asked.prescription_gy,
         "fractions_source": schedule.source,

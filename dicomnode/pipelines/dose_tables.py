@@ -15,9 +15,9 @@ HISTORY_METRICS = ("Dmean", "D95%", "D2%")
 SHARES = ("imaged", "left_dose_grid", "recalculated")
 
 
-def shown_metrics(summary: Mapping[str, Any]) -> list[str]:
+def shown_metrics(summary: Mapping[str, Any], usual: Sequence[str] = HISTORY_METRICS) -> list[str]:
     """Those that a report has room for, and those asked for."""
-    return list(dict.fromkeys([*HISTORY_METRICS, *summary["parameters"]["metrics"]]))
+    return list(dict.fromkeys([*usual, *summary["parameters"]["metrics"]]))
 
 
 def structure_table(

@@ -34,11 +34,6 @@ class Histograms(Result):
     curves: dict[str, Dvh]  # of each ROI with some part in the dose grid
     stored: dict[str, StoredDvh]
 
-    @property
-    def shown(self) -> list[str]:
-        """The metrics that a table has room for, and those asked for."""
-        return list(dict.fromkeys([*SHOWN, *self.summary["parameters"]["metrics"]]))
-
 
 def histograms(
     collection: Collection,

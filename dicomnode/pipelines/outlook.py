@@ -20,6 +20,7 @@ from dicomnode.pipelines.result import rounded
 from dicomnode.pipelines.settings import Settings
 
 AT_RISK = 0.05  # the probability from which a goal no longer counts as met
+VERDICTS = ("missed", "at risk", "unmatched", "unknown", "met")
 JUDGED = ("met", "at risk", "missed")
 WITH_MARGIN = re.compile(r"PTV|I[GC]?TV", re.IGNORECASE)  # how the name begins
 HELPER = re.compile(r"_|z(?!yg)", re.IGNORECASE)  # TG-263 starts the name of a planning aid so
@@ -40,8 +41,12 @@ def outlook(
     prescription_gy: float | None,
     highest_gy: float,
     settings: Settings,
+    doubtful: int = 0,
 ) -> dict[str, Any]:
-    """The summary's `alert`, `goals` and `tolerances`. Without a goal that can be judged, the tolerance stands in."""
+    """The summary's `alert`, `goals` and `tolerances`. Without a goal that can be judged, the tolerance stands in.
+
+    `doubtful` counts the registrations that miss a check.
+    """
     by_name, alert_from = {o.region.structure.name: o for o in outcomes}, settings.alert_percent / 100
     rois = {s.name: (None, 0.0) for s in structures} | {
         name: (o.bands["projected"].likely, o.region.coverage) for name, o in by_name.items()
@@ -65,7 +70,7 @@ def outlook(
             f"{settings.tolerance_percent:g}% of {'the prescription' if prescription_gy else 'its highest dose'}: for "
             f"the fall of a target's D95%, the rise of an organ's Dmean, and the rise of either's D2%. {rule}"
         )
-    return {"alert": _alert(rows, deviations) | {"rule": rule}, "goals": rows, "tolerances": deviations}
+    return {"alert": _alert(rows, deviations, doubtful) | {"rule": rule}, "goals": rows, "tolerances": deviations}
 
 
 def _odds(goal: Goal, band: Band, coverage: float, prescription_gy: float | None) -> tuple[float, float] | None:
@@ -110,8 +115,8 @@ def _row(
         in_plan = not goal.holds(values["planned"] or 0) and (is_whole or verdict == "missed")
         remarks = {
             reason: True,
-            "The values shown are of the part in the dose grid.": not is_whole,
-            "The probability is at least this.": most > least and verdict in ("missed", "at risk"),
+            "The values shown are of the part in the grid.": not is_whole,
+            "The probability is a lower bound.": most > least and verdict in ("missed", "at risk"),
             "The plan itself misses it.": in_plan,
             "The projection misses it.": verdict == "at risk" and likely_verdict == "missed" and not in_plan,
         }
@@ -144,6 +149,12 @@ def _tolerances(outcomes: Sequence[Outcome], gray: float) -> Iterator[tuple[Goal
                 yield Goal((roi.name,), Metric.parse(name), "<=" if sign > 0 else ">=", limit), outcome
 
 
+def of_note(summary: Mapping[str, Any]) -> list[Row]:
+    """The goals, and the tolerances that may not hold. The worst come first."""
+    rows = [*summary["goals"], *(row for row in summary["tolerances"] if row["verdict"] != "met")]
+    return sorted(rows, key=lambda row: (VERDICTS.index(row["verdict"]), -(row["probability_missed"] or 0)))
+
+
 def chance(probability: float | None) -> str:
     """Some hundred samples cannot show certainty."""
     if probability is None:
@@ -151,7 +162,7 @@ def chance(probability: float | None) -> str:
     return "over 99%" if probability > 0.99 else "under 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
-def _alert(goals: Sequence[Row], deviations: Sequence[Row]) -> dict[str, Any]:
+def _alert(goals: Sequence[Row], deviations: Sequence[Row], doubtful: int) -> dict[str, Any]:
     judged = sorted(
         (r for r in (*goals, *deviations) if r["verdict"] in JUDGED), key=lambda r: -r["probability_missed"]
     )
@@ -177,12 +188,18 @@ def _alert(goals: Sequence[Row], deviations: Sequence[Row]) -> dict[str, Any]:
     else:
         headline = "Not judged: no ROI that could be is in the dose grid."
     if known := sum(row["missed_by_plan"] for row in missed):
-        headline += f" The plan itself misses {'it' if len(missed) == 1 else f'{known} of these'}."
+        headline += (
+            f" The plan itself misses {'it' if len(missed) == 1 else 'them all' if known == len(missed) else known}."
+        )
+    if missed and risked:
+        headline += f" At risk: {listed(risked)}"
+    if doubtful:
+        headline += f" Registrations that miss a check: {doubtful}."
     if unjudged:
         headline += f" {unjudged} of the protocol's {len(goals)} could not be judged."
     return {
         "raised": bool(missed),
-        "level": "alert" if missed else "caution" if risked or unjudged or not judged else "clear",
+        "level": "alert" if missed else "caution" if risked or unjudged or doubtful or not judged else "clear",
         "headline": headline,
         "basis": "tolerance" if deviations or not goals else "protocol",
         "missed": len(missed),

@@ -132,6 +132,7 @@ _PARAMETERS = {
     "synthesize": {*BREATHING, *OF_DOSES, "phases", "targets", "phase_description", "confidence", "seed"},
     "accumulate": {"fractions", "delivered", "spread_evenly", "alpha_beta", *ADDITIONS, *_REGISTRATION, *BREATHING},
     "register": _REGISTRATION,
+    "evaluate": {"model", "diaphragm_mm"},
     "dvh": {"metrics", "prescription_gy"},
 }
 

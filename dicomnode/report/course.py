@@ -6,7 +6,7 @@ from typing import Any
 from dicomnode.dose.dvh import WHOLE
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import HISTORY_METRICS
-from dicomnode.pipelines.outlook import chance
+from dicomnode.pipelines.outlook import chance, of_note
 from dicomnode.report import fractions
 from dicomnode.report.document import (
     Banner,
@@ -29,13 +29,7 @@ from dicomnode.report.doses import beside_the_plan, dose_maps, dvhs, usual_title
 from dicomnode.report.trends import trends
 
 Summary = Mapping[str, Any]
-VERDICTS: dict[str, Level | None] = {
-    "missed": "alert",
-    "at risk": "caution",
-    "unmatched": "caution",
-    "unknown": "caution",
-    "met": None,
-}
+TINTS: dict[str, Level | None] = {"missed": "alert", "met": None}
 
 
 def course_report(result: DeliveredDose) -> Document:
@@ -68,17 +62,14 @@ def course_report(result: DeliveredDose) -> Document:
 
 def _goals(summary: Summary) -> Iterator[Block]:
     yield Heading("Does the plan still hold?")
-    if summary["goals"]:
-        yield _goal_table("Goal", summary["goals"])
-    if strayed := [row for row in summary["tolerances"] if row["verdict"] != "met"]:
-        yield _goal_table("Tolerance", strayed)
-    if within := len(summary["tolerances"]) - len(strayed):
-        yield Paragraph(f"{within}{' other' * bool(strayed)} metrics stay within the tolerance.")
+    if rows := of_note(summary):
+        yield _goal_table(rows)
+    if within := sum(row["verdict"] == "met" for row in summary["tolerances"]):
+        yield Paragraph(f"Of {len(summary['tolerances'])} metrics, {within} stay within the tolerance.")
     yield Paragraph(summary["alert"]["rule"], small=True)
 
 
-def _goal_table(title: str, goals: Sequence[Mapping[str, Any]]) -> Table:
-    goals = sorted(goals, key=lambda goal: ([*VERDICTS].index(goal["verdict"]), -(goal["probability_missed"] or 0)))
+def _goal_table(goals: Sequence[Mapping[str, Any]]) -> Table:
     rows: list[list[Text]] = []
     for goal in goals:
         known, unit = goal["projected"] is not None, f"\N{NO-BREAK SPACE}{goal['unit']}"
@@ -87,8 +78,8 @@ def _goal_table(title: str, goals: Sequence[Mapping[str, Any]]) -> Table:
         rows.append(
             [goal["label"], *values, chance(goal["probability_missed"]), [verdict], [Span(goal["reason"], "small")]]
         )
-    header = [title, "Planned", "End of course (95%)", "Probability of a miss", "Verdict", ""]
-    return Table(header, rows, (0, 4, 5), [VERDICTS[goal["verdict"]] for goal in goals])
+    header = ["Goal", "Planned", "End of course (95%)", "Probability of a miss", "Verdict", ""]
+    return Table(header, rows, (0, 4, 5), [TINTS.get(goal["verdict"], "caution") for goal in goals])
 
 
 def _assumptions(summary: Summary) -> Iterator[tuple[str, str]]:

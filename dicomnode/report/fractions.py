@@ -8,6 +8,7 @@ from dicomnode.geometry.sections import PLANES
 from dicomnode.geometry.structure import Structure
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.fractions import concerns
+from dicomnode.pipelines.outlook import of_note
 from dicomnode.pipelines.views import View
 from dicomnode.registration.convergence import LEAST_EFFECTIVE, MOST_RHAT
 from dicomnode.report import anatomy
@@ -45,7 +46,7 @@ def registrations(result: DeliveredDose) -> Iterator[Block]:
     )
     yield Picture(anatomy.jpeg(PROBABILITY.scale(ORANGE, "planned contour")), "Key")
     structures = _by_importance(result)
-    for number_, (cbct, views) in enumerate(reversed([*zip(cbcts, result.fractions, strict=True)])):
+    for place, (cbct, views) in enumerate(reversed([*zip(cbcts, result.fractions, strict=True)])):
         count = f"{cbct['fractions']} fraction{'s' * (cbct['fractions'] != 1)}"
         yield Heading(f"CBCT of {cbct['date']}, which stands for {count}", 3)
         if found := concerns(cbct):
@@ -54,17 +55,15 @@ def registrations(result: DeliveredDose) -> Iterator[Block]:
         image = anatomy.strip(planes, [anatomy.chequered(view, anatomy.WIDE) for view in planes])
         yield Picture(anatomy.jpeg(image, ALL_PLANES_BYTES / len(cbcts)), f"CBCT of {cbct['date']} and deformed CT")
         shown = [(roi, view) for roi in structures if (view := views.get(f"roi {roi.number}"))]
-        if tiles := [_close_up(*pair) for pair in (shown[:COLUMNS] if number_ else shown)]:
+        if tiles := [_close_up(*pair) for pair in (shown[:COLUMNS] if place else shown)]:
             yield Gallery(tiles, COLUMNS)
 
 
 def _by_importance(result: DeliveredDose) -> list[Structure]:
-    rows = [*result.summary["goals"], *(r for r in result.summary["tolerances"] if r["verdict"] != "met")]
-    risk = {
-        row["roi"]: row["probability_missed"] or 0 for row in sorted(rows, key=lambda r: r["probability_missed"] or 0)
-    }
-    targets_first = sorted(result.structures, key=lambda roi: (not is_target(roi), -risk.get(roi.name, -1)))
-    return targets_first[:1] + sorted(targets_first[1:], key=lambda roi: -risk.get(roi.name, -1))
+    """The first target, then the ROIs of the goals from the worst, then the other targets."""
+    worst, targets = [row["roi"] for row in of_note(result.summary)], [*filter(is_target, result.structures)]
+    named = sorted((roi for roi in result.structures if roi.name in worst), key=lambda roi: worst.index(roi.name))
+    return list(dict.fromkeys([*targets[:1], *named, *targets, *result.structures]))
 
 
 def _close_up(roi: Structure, view: View) -> Picture:

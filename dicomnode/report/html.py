@@ -7,7 +7,8 @@ import jinja2
 from reportlab.graphics import renderSVG
 from reportlab.graphics.shapes import Drawing
 
-from dicomnode.pipelines.dvh import Histograms
+from dicomnode.pipelines.dose_tables import shown_metrics
+from dicomnode.pipelines.dvh import SHOWN, Histograms
 from dicomnode.pipelines.evaluate import Evaluation, rows_of
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
@@ -46,7 +47,10 @@ def _data_url(image: Bitmap | Drawing) -> str:
 
 def _pictures(result: Result) -> dict[str, Any]:
     if isinstance(result, Histograms):
-        return {"shown": result.shown, "picture": figures.data_url(dvh_curves.plot(dvh_curves.curves_of(result)))}
+        return {
+            "shown": shown_metrics(result.summary, SHOWN),
+            "picture": figures.data_url(dvh_curves.plot(dvh_curves.curves_of(result))),
+        }
     if isinstance(result, Evaluation):
         pictures = zip(
             map(evaluation.inhales, result.inhales), map(evaluation.by_phase, result.summary["4dcts"]), strict=True

@@ -9,6 +9,7 @@ from dicomnode.dose.bands import Band
 from dicomnode.dose.course import Outcome
 from dicomnode.dose.metrics import Metric
 from dicomnode.pipelines.dose_tables import shown_metrics
+from dicomnode.pipelines.outlook import of_note
 from dicomnode.report.charts import PAGE, Chart, key, padded, side_by_side
 from dicomnode.report.colours import BLACK, BLUE, PALE_BLUE, VERMILION
 from dicomnode.report.document import Block, Gallery, Heading, Paragraph, Picture
@@ -36,12 +37,11 @@ def trends(outcomes: Sequence[Outcome], summary: Mapping[str, Any]) -> Iterator[
     )
     yield Picture(legend, "Key")
     by_name = {outcome.region.structure.name: outcome for outcome in outcomes}
-    goals = [*summary["goals"], *(row for row in summary["tolerances"] if row["verdict"] != "met")]
     of_goals = [
         Picture(
             _chart(by_name[g["roi"]], g["metric"], summary, g["limit"]).drawing, f"Trend of {g['label']}", g["label"]
         )
-        for g in goals
+        for g in of_note(summary)
         if g["projected"] is not None
     ]
     if of_goals:

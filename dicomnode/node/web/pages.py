@@ -14,7 +14,7 @@ from dicomnode.errors import Refusal
 from dicomnode.node.overview import STATES
 from dicomnode.node.web.api import Node, result_file
 from dicomnode.pipelines.fractions import concerns
-from dicomnode.pipelines.outlook import chance
+from dicomnode.pipelines.outlook import chance, of_note
 from dicomnode.pipelines.result import NOTICE
 
 PAGE = 50
@@ -68,7 +68,7 @@ def one_case(request: Request, case: str, node: Node) -> Response:
     found, summary = node.detail(case), dict[str, Any]()
     with suppress(FileNotFoundError):
         summary = json.loads((result / "summary.json").read_bytes()) if (result := node.result_of(found)) else {}
-    goals = [*summary.get("goals", ()), *(row for row in summary.get("tolerances", ()) if row["verdict"] != "met")]
+    goals = of_note(summary) if "goals" in summary else []
     cbcts = {cbct.get("series"): cbct for cbct in summary.get("cbcts", ())}
     return page(request, "case", case=found, others=node.others_of(found), summary=summary, goals=goals, cbcts=cbcts)
 
