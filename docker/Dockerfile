@@ -36,7 +36,7 @@ ENV PATH=/opt/dicomnode/bin:$PATH \
 USER 10001:10001
 WORKDIR /var/lib/dicomnode
 VOLUME /var/lib/dicomnode
-EXPOSE 11112 9112
+EXPOSE 11112 8112 9112
 # It needs [monitoring] on port 9112. Unlike urllib, http.client ignores the proxy that Docker may set.
 HEALTHCHECK --interval=15s --timeout=10s --start-period=120s \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 9112); c.request('GET', '/health'); r = c.getresponse(); print(r.read().decode()); raise SystemExit(r.status != 200)"]

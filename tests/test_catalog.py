@@ -49,6 +49,18 @@ def test_a_catalog_of_format_1_keeps_its_cases_and_takes_an_amplitude(cli, tmp_p
         assert session.get_one(Amplitude, "Q").surface_mm == 2
 
 
+def test_a_result_of_format_4_stays_its_cases_and_is_not_taken_for_one_without_an_alert(cli, tmp_path):
+    with old_catalog(tmp_path, "0004") as connection:
+        for row in (
+            "patients VALUES ('P', 1.0, 1, 1, NULL)",
+            "cases VALUES ('c', 'P', 'accumulate', 'Plan', 'ready', '', '', '{}', NULL, 'c-1')",
+            "jobs (id, case_id, request, state, reason, round) VALUES ('c-1', 'c', '{}', 'published', '', 1)",
+        ):
+            connection.exec_driver_sql(f"INSERT INTO {row}")
+    (case,) = cli("status", "--data-dir", tmp_path, "--json").json["cases"]
+    assert (case["state"], case["latest_result"]) == ("sent", {"id": "c-1", "current": True, "alert": None})
+
+
 def as_format_2_stored_it(header):
     old = {name: value for name, value in asdict(header).items() if name not in ("remedy", "unusable")}
     old["detail"] = {key: value for key, value in old["detail"].items() if key not in ("groups", "deformed", "lossy")}

@@ -28,11 +28,14 @@ def test_the_example_has_every_key_and_its_comments_give_the_true_defaults(tmp_p
     for tables in (
         [more],
         [more.tls],
+        [more.web],
+        [more.webhook],
         [more.monitoring],
         [more.retention],
         more.peers,
         more.sources,
         more.destinations,
+        more.routes,
     ):
         assert set().union(*(table.model_fields_set for table in tables)) == set(type(tables[0]).model_fields)
     assert full.folder == example.folder
@@ -53,6 +56,8 @@ def test_options_win_over_the_file_whose_paths_start_from_its_folder(tmp_path):
         ("port = ", "TOML"),
         ('ae_title = "MORE_THAN_SIXTEEN_LETTERS"', "1 to 16 ASCII"),
         ('host = "0.0.0.0"', "peers"),
+        ('[web]\nhost = "0.0.0.0"', "unencrypted"),
+        ('[[routes]]\npipeline = "synthesize"\ngoals = "a.txt"', "route for accumulate"),
         ('[[destinations]]\nae_title = "A"\nhost = "a"\nport = 1\nextras = ["low"]', "'bounds', 'eqd2', 'bed'"),
         ('[[routes]]\npipeline = "accumulate"\ndestinations = ["PACS"]', "not among the"),
         ('[[routes]]\npipeline = "accumulate"\ntags = { Modalty = "CT" }', "Modalty"),

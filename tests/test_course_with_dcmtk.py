@@ -19,6 +19,9 @@ from tests.scoring import objects_in
 from tests.servers import Node, free_port, storescp
 from tests.validators import our_errors
 
+GOALS = "Parotid_R|R Parotid Dmean < 45.2 Gy\nptv54 D95% > 55 Gy\nLarynx Dmean < 41 Gy"
+ROUTES = '[[routes]]\npipeline = "synthesize"\n[[routes]]\npipeline = "accumulate"\ngoals = "goals.txt"'
+
 
 @pytest.fixture(scope="module")
 def received(tmp_path_factory):
@@ -28,7 +31,9 @@ def received(tmp_path_factory):
     random.Random(0).shuffle(files)
     node = Node(folder)
     with storescp(folder / "back", port):
-        node.start("--send-to", f"STORESCP@127.0.0.1:{port}", "--quiet-seconds", "5")
+        (folder / "goals.txt").write_text(GOALS)
+        (folder / "node.toml").write_text(ROUTES)
+        node.start("--config", folder / "node.toml", "--send-to", f"STORESCP@127.0.0.1:{port}", "--quiet-seconds", "5")
         try:
             node.send(*files)
             shutil.copy(Path(node.case("accumulate", "sent")["result"]) / "summary.json", folder)
@@ -42,7 +47,7 @@ def test_storescp_gets_the_dose_with_its_plan_and_a_structure_set_and_a_reg_for_
     (dose,), (plan,) = objects_in(received, "RTDOSE"), objects_in(received, "RTPLAN")
     registrations = {registration.SOPInstanceUID for registration in objects_in(received, "REG")}
     assert len(registrations) == len(objects_in(received, "RTSTRUCT")) == len(objects_in(received, "SEG")) == 3
-    assert len(list(received.iterdir())) == 11
+    assert len(list(received.iterdir())) == 13
     assert dose.SeriesDescription == "ACCUM 3/3 fx"
     assert dose.ReferencedRTPlanSequence[0].ReferencedSOPInstanceUID == plan.SOPInstanceUID
     assert {entry.ReferencedSOPInstanceUID for entry in dose.ReferencedSpatialRegistrationSequence} == registrations
@@ -61,7 +66,7 @@ def test_the_dose_error_is_under_half_of_the_planned_doses(received):
     assert ours < planned / 2
 
 
-@pytest.mark.parametrize("modality", ["RTDOSE", "RTPLAN", "RTSTRUCT", "REG", "SEG"])
+@pytest.mark.parametrize("modality", ["RTDOSE", "RTPLAN", "RTSTRUCT", "REG", "SEG", "SR", "DOC"])
 def test_dciodvfy_finds_no_error(received, modality):
     source = next((simulated_course() / "input/ct").iterdir())
     assert our_errors(objects_in(received, modality)[0].filename, source) == []
@@ -90,7 +95,7 @@ def test_dicompyler_reads_the_dvhs_that_the_summary_gives(received):
         assert theirs.statistic("D95").value == pytest.approx(ours["metrics"]["D95%"]["delivered"], abs=0.1)
 
 
-def test_the_intervals_hold_the_true_dose_and_are_narrower_than_the_plans_error(received, cli):
+def test_the_intervals_hold_the_true_dose_within_the_plans_error_and_a_broken_goal_raises_the_alert(received, cli):
     course = simulated_course()
     true = cli("dvh", course / "truth/dose.dcm", course / "input/rtstruct.dcm", course / "input/ct", "--json").json
     ours = json.loads(received.with_name("summary.json").read_text())["structures"]
@@ -99,6 +104,12 @@ def test_the_intervals_hold_the_true_dose_and_are_narrower_than_the_plans_error(
         assert np.mean([found["low"] <= value <= found["high"] for found, value in rows]) >= 0.9
     rows = [(roi["metrics"]["Dmean"], true["structures"][name]["metrics"]["Dmean"]) for name, roi in ours.items()]
     assert sum(found["high"] - found["low"] for found, _ in rows) / 2 < sum(abs(f["planned"] - v) for f, v in rows)
+
+    goals = json.loads(received.with_name("summary.json").read_text())["goals"]
+    parotid = true["structures"]["R Parotid"]["metrics"]["Dmean"]
+    assert goals[0]["planned"] < goals[0]["limit"] < parotid, "the deformation must truly break this goal"
+    assert [goal["verdict"] for goal in goals] == ["missed", "met", "met"]
+    assert [objects_in(received, kind)[0].SeriesDescription for kind in ("SR", "DOC")] == ["ACCUM 3/3 fx ALERT"] * 2
 
 
 def test_plastimatch_places_the_dose_where_we_do(received, tmp_path):
@@ -113,9 +124,11 @@ def test_plastimatch_places_the_dose_where_we_do(received, tmp_path):
     assert np.abs(placed - scoring.gray(dose)).max() < 0.01
 
 
-def test_without_deformation_each_mean_dose_is_the_planned_within_1_percent_of_the_prescription(cli, tmp_path):
+def test_without_deformation_each_mean_dose_is_the_planned_within_1_percent_and_there_is_no_alert(cli, tmp_path):
     still = simulated_course("--scale", "0", "--cbcts", "1")
-    assert cli("accumulate", still / "input", "--out", tmp_path / "out").status == 0
+    (tmp_path / "goals.txt").write_text(GOALS)
+    outcome = cli("accumulate", still / "input", "--goals", tmp_path / "goals.txt", "--out", tmp_path / "out")
+    assert "No alert. By the end of the course, 3 of 3 goals met.\n" in outcome.out
     shifts = scoring.mean_dose_shifts(json.loads((tmp_path / "out/summary.json").read_text()))
     assert len(shifts) > 20
     assert {name: shift for name, shift in shifts.items() if abs(shift) > 0.6} == {}

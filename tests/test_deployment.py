@@ -22,6 +22,7 @@ import yaml
 
 from dicomnode.node.checks import remarks
 from dicomnode.node.config import Config, load_config
+from tests import snippets
 from tests.real_data import ROOT, program
 from tests.servers import LOOPBACK, _peer, free_port, wait_for
 
@@ -70,11 +71,11 @@ class Here:
     """Stands in for the containers: addresses become loopback, ports free ones, and /var/lib a folder."""
 
     def __init__(self, folder):
-        self.folder, self.ports = folder, {port: free_port() for port in (11112, 9112, 4242, 8042)}
+        self.folder, self.ports = folder, {port: free_port() for port in (11112, 9112, 8112, 4242, 8042)}
 
     def mapped(self, text):
         text = re.sub(r"172\.29\.\d+\.\d+|0\.0\.0\.0", LOOPBACK, text)
-        text = re.sub(r"\b(11112|9112|4242|8042)\b", lambda port: str(self.ports[int(port[0])]), text)
+        text = re.sub(r"\b(11112|9112|8112|4242|8042)\b", lambda port: str(self.ports[int(port[0])]), text)
         return text.replace("/var/lib", str(self.folder))
 
     def copy(self, file):
@@ -161,7 +162,11 @@ def test_compose_takes_the_files_but_only_with_a_password(layout):
 def test_the_node_keeps_its_data_in_a_volume_and_is_published_on_loopback_only(layout):
     services, config = written(layout)["services"], load_config(DOCKER / layout / "dicomnode.toml")
     assert all(port.startswith(f"{LOOPBACK}:") for service in services.values() for port in service.get("ports", ()))
-    assert {int(port.split(":")[2]) for port in services["node"]["ports"]} == {config.port, config.monitoring.port}
+    assert {int(port.split(":")[2]) for port in services["node"]["ports"]} == {
+        config.port,
+        config.monitoring.port,
+        config.web.port,
+    }
     assert config.host.is_unspecified
     assert config.data_dir.parent == Path(IMAGE_ENV["HOME"])
     for name in services.keys() & {"node", "worker"}:
@@ -242,10 +247,10 @@ def test_the_unit_may_write_the_data_folder_and_outlives_a_computation(name, com
 
 
 def test_the_guides_configuration_is_valid_and_has_no_route_that_is_never_taken(tmp_path):
-    blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/connecting.md").read_text(), re.DOTALL)
+    blocks = [*snippets.blocks("pacs.md", "toml"), *snippets.blocks("tps.md", "toml")]
     (tmp_path / "guide.toml").write_text("\n".join(blocks))
     config = load_config(tmp_path / "guide.toml")
-    assert config.titles == {Config().ae_title, "SYNTH_DEEP"}
-    assert [to.ae_title for to in config.destinations] == ["PACS", "TPS", "ARCHIVE"]
+    assert config.titles == {Config().ae_title, "SYNTH_DEEP", "COURSE_HN"}
+    assert [to.ae_title for to in config.destinations] == ["PACS", "ARCHIVE", "TPS"]
     assert any(config.host in peer.address for peer in config.peers)
     assert [remark for remark in remarks(config) if "unencrypted" not in remark] == []

@@ -67,6 +67,7 @@ def test_a_git_url_installs_the_same_files_as_the_wheel_and_none_is_left_behind(
 def test_the_installed_demo_gets_a_4dct_and_a_delivered_dose_back(from_wheel, tmp_path):
     printed = run(from_wheel.parents[3] / "bin/dicomnode", "demo", "--out", "demo", cwd=tmp_path)
     assert printed.endswith(f"{tmp_path / 'demo/report.html'}\n")
+    assert "<strong>ALERT" in (tmp_path / "demo/report.html").read_text()
     assert "DVH of GTV" in (tmp_path / "demo/report.html").read_text()
     assert len({image.SeriesInstanceUID for image in objects_in(tmp_path / "demo/dicom", "CT")}) == 12
     doses = [dose.SeriesDescription for dose in objects_in(tmp_path / "demo/dicom", "RTDOSE")]

@@ -19,7 +19,7 @@ from dicomnode.pipelines import train
 from dicomnode.pipelines.labels import labels_of
 from dicomnode.pipelines.models import load_model, model_bytes
 from dicomnode.pipelines.training_set import drawn_lots
-from tests import builders, scoring
+from tests import builders, scoring, snippets
 from tests.test_synthesis import thorax_hu
 
 CPU, SMALL = torch.device("cpu"), ("--size", 32, "--width", 8)
@@ -196,6 +196,14 @@ def test_evaluate_scores_the_models_beside_no_motion(cli, clinic, tmp_path):
         assert scores["mae_hu"] < still["mae_hu"]
         assert scores["ssim"] > still["ssim"] and scores["Lungs: dice"] > still["Lungs: dice"]
     assert (tmp_path / "out/report.html").read_text().count("data:image/png") == 2
+
+
+def test_the_manuals_example_trains_a_model_and_scores_it(clinic, tmp_path):
+    for name, folder in (("4dcts", "export"), ("other_4dct", "export/SECRET-A"), ("labels", "cache")):
+        (tmp_path / name).symlink_to(clinic / folder)
+    found = snippets.run("train", tmp_path)
+    assert found["card"]["left_out"] == []
+    assert len(found["scores"]["end_inhale"]) == 3
 
 
 class Payload:

@@ -19,7 +19,9 @@ from tests.test_synthesis import thorax_ct
 SCRIPT, FORMULA = "<script>alert(1)</script>", "=1+1"
 PATIENT = "=cmd<img src=x onerror>^Zebra"
 QUICK = {"samples": 8, "sampler": "laplace", "mesh_mm": 16}
-PIXELS = "canvas => Array.from(canvas.getContext('2d').getImageData(0, 340, 900, 1).data.filter((_, k) => k % 4 == 1))"
+PIXELS = (
+    "canvas => Array.from(canvas.getContext('2d').getImageData(110, 340, 680, 1).data.filter((_, k) => k % 4 == 1))"
+)
 
 
 @pytest.fixture
@@ -100,7 +102,7 @@ def test_a_course_is_watched_from_receiving_to_sent_and_its_names_stay_text(node
 def check_the_viewer(page):
     def bone_mm():
         """Across the middle of the picture, from its centre. Its 48 pixels of 2 mm fill the 680 of its height."""
-        return (np.flatnonzero(np.array(page.locator("canvas").evaluate(PIXELS)) > 250).mean() - 449.5) * 96 / 680
+        return (np.flatnonzero(np.array(page.locator("canvas").evaluate(PIXELS)) > 250).mean() - 339.5) * 96 / 680
 
     page.get_by_role("link", name="Viewer").click()
     expect(page.locator("#position")).to_have_text("Slice 10 of 20, z = 0.0 mm")
@@ -117,7 +119,7 @@ def check_the_viewer(page):
     expect(page.locator("#placed")).to_contain_text("deformable")
     assert bone_mm() == pytest.approx(24, abs=1)
     page.get_by_label("Level").fill("3000")
-    assert max(page.locator("canvas").evaluate(PIXELS)[110:790]) == 0
+    assert max(page.locator("canvas").evaluate(PIXELS)) == 0
     page.get_by_label("Plane").select_option("sagittal")
     page.get_by_label("Planned contour").select_option(SCRIPT)
     expect(page.locator("#position")).to_contain_text(re.compile(r"of 48, x = -?1.0 mm"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,14 @@ JUDGED = ("met", "at risk", "missed")
 WITH_MARGIN = re.compile(r"PTV|I[GC]?TV", re.IGNORECASE)  # how the name begins
 HELPER = re.compile(r"_|z(?!yg)", re.IGNORECASE)  # TG-263 starts the name of a planning aid so
 Row = dict[str, Any]
+
+
+class Odds(NamedTuple):
+    """The share of the sampled courses that miss a goal, whatever dose lies outside the grid."""
+
+    least: float
+    most: float
+    missed_by_plan: bool
 
 
 def with_goals(asked: Asked, goals: Sequence[Goal], structures: Sequence[Structure]) -> Asked:
@@ -73,29 +81,28 @@ def outlook(
     return {"alert": _alert(rows, deviations, doubtful) | {"rule": rule}, "goals": rows, "tolerances": deviations}
 
 
-def _odds(goal: Goal, band: Band, coverage: float, prescription_gy: float | None) -> tuple[float, float] | None:
-    """The least and the greatest share of the sampled courses that miss it, whatever dose lies outside the grid."""
+def _odds(goal: Goal, band: Band, coverage: float, prescription_gy: float | None) -> Odds | None:
     if goal.metric.name not in band.names:
         return None
     likely = metric_bounds(goal.metric, band.likely, coverage, prescription_gy)
     if likely is None or np.isnan(likely).any():
         return None
     if coverage >= WHOLE:
-        bounds = band.sampled(goal.metric.name)[:, None]
+        bounds = np.r_[band.metric(goal.metric.name)["planned"] or 0, band.sampled(goal.metric.name)][:, None]
     else:
-        curves = map(band.as_dvh, (band.rows["likely"], *band.samples))
+        curves = map(band.as_dvh, (band.rows["likely"], band.rows["planned"], *band.samples))
         coarse = np.array([metric_bounds(goal.metric, dvh, coverage, prescription_gy) for dvh in curves])
         coarse[np.isinf(coarse)] = 0
         bounds = coarse[1:] - coarse[0] + likely
     holds = goal.holds(bounds)
-    return float((~holds.any(1)).mean()), float((~holds.all(1)).mean())
+    return Odds(float((~holds[1:].any(1)).mean()), float((~holds[1:].all(1)).mean()), not holds[0].any())
 
 
 def _row(
     goal: Goal,
     roi: str | None,
     outcome: Outcome | None,
-    odds: tuple[float, float] | None,
+    odds: Odds | None,
     alert_from: float,
     likely_verdict: str = "met",
     reason: str = "",
@@ -103,7 +110,7 @@ def _row(
     values: Mapping[str, float | None] = {}
     verdict, probability, in_plan = "unknown" if roi else "unmatched", None, False
     if outcome and odds:
-        (least, most), values = odds, outcome.bands["projected"].metric(goal.metric.name)
+        (least, most, in_plan), values = odds, outcome.bands["projected"].metric(goal.metric.name)
         if least >= alert_from:
             verdict = "missed"
         elif least >= AT_RISK or likely_verdict == "missed":
@@ -112,7 +119,6 @@ def _row(
             verdict = "met"
         probability = None if verdict == "unknown" else most if verdict == "met" else least
         is_whole = outcome.region.coverage >= WHOLE
-        in_plan = not goal.holds(values["planned"] or 0) and (is_whole or verdict == "missed")
         remarks = {
             reason: True,
             "The values shown are of the part in the grid.": not is_whole,

@@ -28,11 +28,10 @@ VIEW_RADIUS_MM = 95.0
 FIRST_DAY = datetime.date(2026, 3, 2)  # a Monday
 KINDS = {"Body": "EXTERNAL", "GTV": "GTV", "PTV": "PTV"}
 GOALS = """\
-GTV D98% >= 47.5 Gy
-PTV D95% >= 45 Gy
-Lung_R|Lung_Right V20Gy < 10%
+GTV D98% >= 57 Gy
+GTV Dmean >= 55 Gy
+Lung_R|Lung_Right V20Gy < 30%
 Heart Dmean < 4 Gy
-SpinalCord D0.03cc < 18 Gy
 """
 
 

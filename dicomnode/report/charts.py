@@ -16,7 +16,7 @@ from dicomnode.report.colours import BLACK
 
 PAGE, FONT, SIZE = 510, "Helvetica", 6.5  # in points
 DASHES: dict[str, Any] = {"solid": None, "dashed": [3, 2], "dotted": [1, 1.5]}
-LEFT, BOTTOM, RIGHT, TOP = 31, 21, 7, 11
+LEFT, BOTTOM, RIGHT, TOP = 33, 21, 7, 11
 
 
 class Chart:
@@ -39,7 +39,7 @@ class Chart:
         for tick, at in self._ticks(0, whole_x):
             self._add(Line(at, bottom, at, top, **grid), _label(at, bottom - 8, tick, "middle"))
         for tick, at in self._ticks(1, False):
-            self._add(Line(left, at, right, at, **grid), _label(left - 2, at - 2, tick, "end"))
+            self._add(Line(left, at, right, at, **grid), _label(left - 3.5, at - 2, tick, "end"))
         self._add(
             PolyLine([left, top, left, bottom, right, bottom], strokeWidth=0.5),
             _label((left + right) / 2, 3, x[0], "middle"),

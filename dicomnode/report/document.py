@@ -78,7 +78,11 @@ class Gallery:
     columns: int
 
 
-Block = Banner | Heading | Paragraph | Bullets | Table | Picture | Gallery
+class Contents:
+    """Links to the parts, on a screen."""
+
+
+Block = Contents | Banner | Heading | Paragraph | Bullets | Table | Picture | Gallery
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def occupancy(target: Target, ct: Volume) -> Bitmap:
 
 def trace(cycle: Cycle, percents: Sequence[float]) -> list[Drawing]:
     """The mean cycle with the phases on it and, where there is one, the start of the trace."""
-    depth, steps = "Depth (% of the mean breath)", np.linspace(0, 100, 101)
+    depth, steps = "Depth (% of a breath)", np.linspace(0, 100, 101)
     mean = Chart(PAGE, 125, ("Phase (%)", [0, 100]), (depth, [-5, 105]), "The cycle, with a dot for each phase")
     mean.line(steps, [100 * cycle.state_at(step).diaphragm for step in steps], BLUE)
     mean.dots(percents, [100 * cycle.state_at(percent).diaphragm for percent in percents], BLUE, 2)

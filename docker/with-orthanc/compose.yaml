@@ -24,6 +24,7 @@ services:
       dockerfile: docker/Dockerfile
     ports:
       - "127.0.0.1:11112:11112"
+      - "127.0.0.1:8112:8112"
       - "127.0.0.1:9112:9112"
     volumes:
       - data:/var/lib/dicomnode

@@ -51,6 +51,7 @@ services:
         condition: service_healthy
     ports:
       - "127.0.0.1:11112:11112"
+      - "127.0.0.1:8112:8112"
       - "127.0.0.1:9112:9112"
     networks: [dicom, database]
 
