@@ -60,11 +60,14 @@ def accumulate(
     trace: File | None = None,
     plan: str | None = None,
     cbct_sources: Sequence[str] = (),
+    accept_registrations: Sequence[str] = (),
     progress: Progress = no_progress,
     **settings: Any,
 ) -> Summary:
     """A planning set and its CBCTs to the delivered dose, with the verdict on the plan."""
-    checked = _settings("accumulate", settings)
+    checked = _settings(
+        "accumulate", settings | {"accepted": [f"registration:{uid}" for uid in _list(accept_registrations)]}
+    )
     with scratch_folder() as scratch, staged(Path(out)) as folder:
         protocol = read_goals(Path(goals)) if goals else []
         case = only_case(_collected(inputs, scratch, cbct_sources), "accumulate", checked, plan)
@@ -114,7 +117,7 @@ def dvh(
 
     with scratch_folder() as scratch, staged(Path(out)) if out else nullcontext() as folder:
         collection = _collected(inputs, scratch)
-        pair = link_pair(collection, Choice(plan, structures, registrations))
+        pair = link_pair(collection, Choice(plan, structures, _list(registrations)))
         result = histograms(collection, pair, checked, protocol, progress)
         return _written(result, folder) if folder else result.summary
 
@@ -160,12 +163,17 @@ def _settings(pipeline: str, given: dict[str, Any]) -> Settings:
     return settings
 
 
+def _list(names: Sequence[str]) -> list[str]:
+    """One name alone would pass for a list of its letters."""
+    return [names] if isinstance(names, str) else [*names]
+
+
 def _paths(inputs: Inputs) -> list[Path]:
     return [Path(inputs)] if isinstance(inputs, str | PathLike) else [*map(Path, inputs)]
 
 
 def _collected(inputs: Inputs, scratch: Path, cbct_sources: Sequence[str] = ()) -> Collection:
-    return Collection(read_inputs(_paths(inputs), scratch).require_readable(), cbct_sources)
+    return Collection(read_inputs(_paths(inputs), scratch).require_readable(), _list(cbct_sources))
 
 
 def _written(result: Result, folder: Path) -> Summary:

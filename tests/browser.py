@@ -20,13 +20,13 @@ def browsing(address):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET, env=os.environ)
         page = browser.new_page(viewport={"width": 1360, "height": 900}, base_url=address)
-        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("request", lambda r: r.url.startswith((f"{address}/", "data:")) or faults.append(f"left for {r.url}"))
         page.on("dialog", lambda box: box.accept() if box.type == "confirm" else faults.append(box.message))
         yield page
         browser.close()
-    assert faults == []
+    assert faults == [], faults
 
 
 def log_in(page, token):

@@ -67,7 +67,9 @@ def test_weekly_imaging_gives_a_projection_that_says_so_with_a_wider_interval(ac
 
 def test_without_a_reg_the_result_says_that_it_assumes_ideal_setup(accumulate, course, tmp_path):
     course.add_cbct(error=(4, 0, 0), matched=False)
-    assert mean(accumulate())["delivered"] == pytest.approx(2, abs=0.005)
+    summary = accumulate()
+    assert mean(summary)["delivered"] == pytest.approx(2, abs=0.005)
+    assert "CBCTs without a REG, whose setup error is not seen: 1." in summary["alert"]["headline"]
     assert "ideal setup assumed" in objects_in(tmp_path / "out", "RTDOSE")[0].SeriesDescription
 
 

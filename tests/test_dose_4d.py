@@ -90,7 +90,8 @@ def test_a_dose_that_cannot_be_used_stops_nothing_and_changes_no_other_object(re
     edit(tmp_path / "input/rtplan.dcm", BeamSequence=[item(BeamNumber=1, RadiationType="PROTON")])
     compute.synthesize([tmp_path / "input"], tmp_path / "out", input_state="exhale", **QUICK)
     assert any("no 4D dose" in note and "PROTON" in note for note in summary_of(tmp_path / "out")["notes"])
-    with_dose, without = ({p.name: p.read_bytes() for p in f.glob("dicom/*/*")} for f in (result, tmp_path / "out"))
+    but_the_report = (folder.glob("dicom/[!D]*/*") for folder in (result, tmp_path / "out"))
+    with_dose, without = ({path.name: path.read_bytes() for path in paths} for paths in but_the_report)
     assert len(with_dose) == len(without) + 2
     assert without.items() <= with_dose.items()
 

@@ -198,12 +198,13 @@ def test_evaluate_scores_the_models_beside_no_motion(cli, clinic, tmp_path):
     assert (tmp_path / "out/report.html").read_text().count("data:image/png") == 2
 
 
-def test_the_manuals_example_trains_a_model_and_scores_it(clinic, tmp_path):
+def test_the_manuals_examples_train_a_model_and_score_one(clinic, tmp_path):
     for name, folder in (("4dcts", "export"), ("other_4dct", "export/SECRET-A"), ("labels", "cache")):
         (tmp_path / name).symlink_to(clinic / folder)
-    found = snippets.run("train", tmp_path)
-    assert found["card"]["left_out"] == []
-    assert len(found["scores"]["end_inhale"]) == 3
+    assert snippets.run("train", tmp_path)["card"]["left_out"] == []
+    assert load_model(model_bytes(tmp_path / "model")).size == 32
+    scores = snippets.run("evaluate", tmp_path)["scores"]["end_inhale"]
+    assert scores["population"]["field_error_mm"] < scores["no motion"]["field_error_mm"]
 
 
 class Payload:

@@ -50,7 +50,13 @@ def read_with_rt_utils(folder):
 
 
 def test_orthanc_gets_ten_phases_the_average_and_the_mip_each_with_a_structure_set(received):
-    assert {folder.name for folder in received.iterdir()} == {*PHASES, "AVG", "MIP", "SYNTH 4D OCCUPANCY"}
+    assert {folder.name for folder in received.iterdir()} == {
+        *PHASES,
+        "AVG",
+        "MIP",
+        "SYNTH 4D OCCUPANCY",
+        "SYNTH 4D REPORT",
+    }
     for folder in (received / name for name in (*PHASES, "AVG", "MIP")):
         slices, (structures,) = objects_in(folder, "CT"), objects_in(folder, "RTSTRUCT")
         (series,) = structures.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0][0x30060014]

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere. The example of training runs in test_learning."""
+"""The manual's examples run, and its links lead somewhere. Those of `train` and `evaluate` run in test_learning."""
 
 import re
 import shutil
@@ -56,7 +56,8 @@ def test_the_example_of_synthesize(tmp_path):
 
 @pytest.mark.parametrize("page", ["tutorial.md", "alerts.md", "own-model.md", "security.md"])
 def test_each_configuration_is_valid(page, tmp_path):
-    assert (found := snippets.blocks(page, "toml"))
+    found = snippets.blocks(page, "toml")
+    assert found
     for block in found:
         (tmp_path / "node.toml").write_text(textwrap.dedent(block))
         load_config(tmp_path / "node.toml")

@@ -84,6 +84,7 @@ def test_a_plan_on_the_average_gets_the_measured_4d_dose_and_a_static_ct_commiss
     (tmp_path / "out").mkdir()
     write_result(result, tmp_path / "out")
     assert {path.name.split("_")[0] for path in (tmp_path / "out/dicom").iterdir()} == {
+        "DOC",
         "RTSTRUCT",
         "REG",
         "RTPLAN",

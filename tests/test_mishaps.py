@@ -227,12 +227,13 @@ def test_a_job_in_flight_in_format_3_is_finished_after_the_upgrade(node, serve, 
         node.send(course.folder)
         wait_for(lambda: started, "the job to begin", 60)
     with closing(sqlite3.connect(node.data / "catalog.sqlite")) as catalog:
-        tables = "fetches", "commitments", "processes", "events", "discards", "folders"
+        tables = "fetches", "commitments", "processes", "events", "discards", "folders", "notices", "traces"
         catalog.executescript(f"""
             {"".join(f"DROP TABLE {table};" for table in tables)}
             DROP INDEX ix_jobs_case_id; DROP INDEX ix_jobs_patient_id;
             ALTER TABLE jobs DROP patient_id; ALTER TABLE instances DROP exports;
-            UPDATE jobs SET request = json_remove(request, '$.inputs');
+            ALTER TABLE jobs DROP approved; ALTER TABLE cases DROP result_id; ALTER TABLE cases DROP alert;
+            UPDATE jobs SET request = json_remove(request, '$.inputs', '$.approve');
             UPDATE alembic_version SET version_num = '0003'""")
     with closing(sqlite3.connect(node.data / "jobs.sqlite")) as queue:  # as version 0.4.0 wrote it
         queue.executescript("""

@@ -161,7 +161,7 @@ def test_the_outbox_outlasts_a_destination_that_is_down_or_full_and_a_refusal_st
     wait_for(lambda: "does not answer" in node.case("accumulate", "sending")["reason"], "a first try")
     with destination(port, lambda dataset: next(full, 0xA900 if dataset.Modality == "REG" else 0)) as stored:
         case = node.case("accumulate", "refused")
-    assert stored == ["RTSTRUCT", "RTPLAN", "RTDOSE"]
+    assert stored == ["RTSTRUCT", "RTPLAN", "RTDOSE", "SR", "DOC"]
     assert "0xA900" in case["reason"]
     with destination(port, lambda dataset: 0) as stored:
         assert cli("retry", case["id"], "--data-dir", node.data).status == 0
@@ -175,7 +175,7 @@ def test_an_object_that_always_fails_blocks_no_other(node, start, course):
     with destination(port, lambda dataset: 0x0110 if dataset.Modality == "REG" else 0) as stored:
         start("--send-to", f"PACS@{LOOPBACK}:{port}")
         node.send(course.folder)
-        wait_for(lambda: stored == ["RTSTRUCT", "RTPLAN", "RTDOSE"], "the others to go", 180)
+        wait_for(lambda: stored == ["RTSTRUCT", "RTPLAN", "RTDOSE", "SR", "DOC"], "the others to go", 180)
     node.case("accumulate", "sending")
 
 

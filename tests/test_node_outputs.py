@@ -1,14 +1,19 @@
 """Who gets what, and holds that a job raises. The node runs in this process, with a stand-in for the registration."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 import numpy as np
 import pydicom
 from pydicom import uid
+from pynetdicom import build_context
+from pynetdicom.dimse_primitives import C_ECHO
+from pynetdicom.sop_class import Verification
 
 from dicomnode.node.answers import Answer
 from dicomnode.node.config import Config
+from dicomnode.node.network import associated
 from dicomnode.node.sections import Destination
 from dicomnode.node.sender import send
 from tests.builders import edit
@@ -87,3 +92,12 @@ def test_failed_registrations_are_accepted_or_left_out_one_by_one(node, serve, r
         case = node.case("accumulate", "kept")
     assert len(runs) == 4
     assert "not held" in cli("release", case["id"], "--data-dir", node.data).refusal
+
+
+def test_a_response_waits_for_the_sender_however_late_it_looks():
+    with pacs("PACS") as (to, _), associated(Config(), to, [build_context(Verification)], patience=2) as association:
+        request = C_ECHO()
+        request.MessageID, request.AffectedSOPClassUID = 1, Verification
+        association.dimse.send_msg(request, association.accepted_contexts[0].context_id)
+        time.sleep(0.3)
+        assert association.dimse.get_msg(block=True)[1].Status == 0

@@ -87,6 +87,20 @@ def test_without_a_goal_to_judge_the_tolerance_of_3_gray_stands_in(name, shift_m
     assert "tolerance is 3.0 Gy" in found["alert"]["rule"]
 
 
+@pytest.mark.parametrize(
+    ("kinds", "level"),
+    [
+        ({"PTV": "PTV", "zGTV_old": "GTV"}, "alert"),
+        ({"ZV1": "CTV"}, "alert"),
+        ({"1_Boost": "PTV"}, "alert"),
+        ({"Spot": "ORGAN"}, "caution"),
+    ],
+)
+def test_a_loss_of_dose_is_never_clear_however_the_target_is_named(kinds, level):
+    rois = [replace(SPOT, name=name, kind=kind) for name, kind in kinds.items()]
+    assert judged([], -9, 0.2, rois)["alert"]["level"] == level
+
+
 def test_a_trend_is_what_the_whole_course_would_give():
     (outcome,) = judged(["Spot V62.2Gy < 50"], deviation_mm=0.01, planned=5)["outcomes"]
     found = [scaled(outcome.history[0], Metric.parse(name), 5, None) for name in ("Dmean", "V62.2Gy")]

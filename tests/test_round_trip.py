@@ -61,7 +61,7 @@ def one_of_each(trip):
 
 
 def test_every_object_comes_back_in_explicit_vr_with_the_same_values(trip):
-    assert {path.parent.name.split("_")[0] for path in one_of_each(trip)} == {"CT", "REG", "SEG", *RT}
+    assert {path.parent.name.split("_")[0] for path in one_of_each(trip)} == {"CT", "REG", "SEG", "SR", "DOC", *RT}
     assert len(list((trip / "back").iterdir())) == len(list(trip.glob("*/dicom/*/*.dcm")))
     for path in one_of_each(trip):
         sent, got = pydicom.dcmread(path), pydicom.dcmread(back(trip, path))

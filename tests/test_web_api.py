@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 import threading
 from contextlib import contextmanager
@@ -15,8 +16,8 @@ from dicomnode.errors import Refusal
 from dicomnode.node.tokens import token_of
 from dicomnode.node.web import access, server
 from tests.browser import Client
-from tests.builders import PATIENT_ID, PATIENT_NAME
-from tests.servers import LOOPBACK, wait_for
+from tests.builders import PATIENT_ID, PATIENT_NAME, edit
+from tests.servers import LOOPBACK, free_port, wait_for
 from tests.stand_in import names, pacs
 
 
@@ -108,7 +109,7 @@ def test_only_the_result_that_was_read_is_approved_and_each_action_is_audited(no
     assert [event["job"] for event in node.events("approve")] == [second["latest_result"]["id"]]
 
 
-def test_a_kept_result_follows_a_route_that_now_asks_for_approval_or_no_longer_does(node, serve, course):
+def test_an_unsent_result_follows_a_route_that_now_asks_for_approval_or_no_longer_does(node, serve, course):
     course.add_cbct()
     with serve():
         node.send(course.folder)
@@ -117,9 +118,35 @@ def test_a_kept_result_follows_a_route_that_now_asks_for_approval_or_no_longer_d
         with serve(to, routes=[{"pipeline": "accumulate", "approve": True}]):
             node.case("accumulate", "unapproved")
         assert stored == []
+        with serve(to.model_copy(update={"port": free_port()})):
+            wait_for(lambda: "pending" in node.status()["cases"][0]["reason"], "the deliveries")
+        with serve(to, routes=[{"pipeline": "accumulate", "approve": True}]):
+            node.case("accumulate", "unapproved")
+        assert stored == []
         with serve(to):
             node.case("accumulate", "sent")
     assert names(stored) == ["RTPLAN ACCUM", "RTDOSE ACCUM"]
+
+
+def test_on_postgresql_the_alert_of_a_result_that_was_deleted_and_computed_again_is_listed(
+    node, serve, course, database_server, tmp_path
+):
+    node.database = database_server.new_database()
+    course.add_cbct(StationName="CT1\0old")
+    edit(course.folder / "ct", StationName="CT1\0old")
+    (goals := tmp_path / "goals.txt").write_text("Cube Dmean < 26 Gy")
+    with pacs("PACS") as (to, _), serve(to, routes=[{"pipeline": "accumulate", "goals": goals}], web=node.web):
+        node.send(course.folder)
+        case, client, series = node.case("accumulate", "sent"), Client(node), course.add_cbct(1)[0].SeriesInstanceUID
+        node.send(course.folder / "day_1")
+        node.case("accumulate", "sent")
+        shutil.rmtree(case["result"])
+        client.post(f"/api/cases/{case['id']}/release", json={"exclude": [series]})
+        node.case("accumulate", "failed")
+        client.post(f"/api/cases/{case['id']}/retry")
+        node.case("accumulate", "sent")
+        (listed,) = client.json("/api/cases", state="alert", q="zebra")["cases"]
+    assert listed["latest_result"] == case["latest_result"]
 
 
 @contextmanager

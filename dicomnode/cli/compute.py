@@ -148,7 +148,7 @@ def accumulate(
         sampler=sampler,
         similarity=similarity,
         mesh_mm=mesh_mm,
-        accepted=[f"registration:{uid}" for uid in accept_registration or ()],
+        accept_registrations=accept_registration or (),
         allow_incomplete=allow_incomplete,
         device=device,
         seed=seed,

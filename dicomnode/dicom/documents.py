@@ -33,9 +33,9 @@ class Finding:
             yield from (text for inner in self.value for text in inner.texts())
 
 
-def write_pdf(document: bytes, like: Header, label: str, series_number: int) -> Dataset:
-    """Its UIDs follow from the document's bytes."""
-    key = fingerprint(like.digest, hashlib.sha256(document).hexdigest())
+def write_pdf(document: bytes, like: Header, beside: Sequence[str], label: str, series_number: int) -> Dataset:
+    """Its UIDs follow from the document's bytes, and from the UIDs of the objects `beside` it."""
+    key = fingerprint(like.digest, sorted(beside), hashlib.sha256(document).hexdigest())
     dataset = _in_the_study(like, uid.EncapsulatedPDFStorage, "DOC", key, label, series_number)
     dataset.update(
         item(

@@ -16,7 +16,6 @@ from sqlalchemy import delete, select, update
 from dicomnode import __version__
 from dicomnode.errors import Refusal
 from dicomnode.node import audit, retention
-from dicomnode.node.alerts import Herald
 from dicomnode.node.backup import check_not_restoring
 from dicomnode.node.catalog import Catalog, lock
 from dicomnode.node.checks import check_files
@@ -25,12 +24,13 @@ from dicomnode.node.courier import Courier
 from dicomnode.node.fetcher import fetch_due
 from dicomnode.node.jobs import Jobs
 from dicomnode.node.loops import Dismissed, Loops
-from dicomnode.node.outbox import publish, readdress
+from dicomnode.node.outbox import publish, readdress, withdraw
 from dicomnode.node.presence import NODE, Presence, own_gpu
 from dicomnode.node.receiver import Receiver
 from dicomnode.node.review import review_due
 from dicomnode.node.runner import Runner
 from dicomnode.node.tables import UNFINISHED, Case, Delivery, Fetch, Job, Notice, Patient, ask_for_review
+from dicomnode.node.webhook import Caller
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def running(config: Config, stopping: threading.Event | None = None) -> Iterator
 
             page = stack.enter_context(served(config, catalog, loops))
         if config.webhook:
-            loops.start("calling the webhook", Herald(config, catalog, page).announce)
+            loops.start("calling the webhook", Caller(config, catalog, page).call)
         loops.start("reviewing", partial(review_due, config, catalog))
         loops.start("queueing", lambda: jobs.reconcile(presence.living()))
         loops.start("publishing", partial(publish, config, catalog))
@@ -129,11 +129,15 @@ def _pick_up(config: Config, catalog: Catalog) -> None:
         for patient_id in session.scalars(unsettled).all():
             ask_for_review(session, patient_id, now)
         waiting = select(Delivery.job_id).filter_by(state="pending")
-        unsent = select(Case.patient_id, Job.request).join(Job, Job.id == Case.job_id)
+        unsent = select(Case.patient_id, Job).join(Job, Job.id == Case.job_id)
         unsent = unsent.where(Job.state.in_((*UNFINISHED, "computed")) | Job.id.in_(waiting))
-        for patient_id, request in session.execute(unsent).all():
-            if _may_be_misaddressed(config, request):
+        for patient_id, job in session.execute(unsent).all():
+            if _may_be_misaddressed(config, job.request):
                 ask_for_review(session, patient_id, now)
+            asks = any(route.approve for route in config.routes if route.pipeline == job.request["pipeline"])
+            if asks and job.state == "published" and not job.approved:  # until the review has found its route
+                withdraw(session, job.case_id)
+                job.state, job.reason = "computed", ""
         for patient_id in cut_off:
             session.execute(update(Patient).filter_by(id=patient_id).values(review_at=now + config.quiet_seconds))
         session.execute(update(Fetch).values(tries=0, due_at=now) if config.sources else delete(Fetch))

@@ -65,6 +65,10 @@ def associated(
         except OSError as error:
             raise Unavailable(f"{where} does not answer in TLS ({tls.why(error)})") from error
         raise Unavailable(f"{where} hangs up after the TLS handshake: it may not trust our certificate")
+    # pynetdicom's own thread looks for requests without blocking. On a busy machine it can take a response instead,
+    # which the caller then awaits in vain. No request comes on an association that we open.
+    take = association.dimse.get_msg
+    association.dimse.get_msg = lambda block=False: take(block) if block else (None, None)  # type: ignore[method-assign]
     try:
         yield association
     finally:

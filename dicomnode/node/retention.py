@@ -34,6 +34,7 @@ from dicomnode.node.tables import (
     Fetch,
     Instance,
     Job,
+    Notice,
     Patient,
     Trace,
     Transfer,
@@ -124,6 +125,7 @@ def _forget(session: Session, patient: Patient, strays: dict[str, str]) -> None:
     for path, uid in (objects | results | strays).items():
         session.merge(Discard(path=path, uid=uid))
     session.execute(delete(Delivery).where(Delivery.job_id.in_(jobs)))
+    session.execute(delete(Notice).where(Notice.job_id.in_(jobs)))
     for table in (Job, Case, Instance, Transfer, Fetch, Amplitude, Trace):
         session.execute(delete(table).filter_by(**theirs))
     session.execute(delete(Patient).filter_by(id=patient.id))

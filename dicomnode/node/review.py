@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.dicom.collection import Collection
@@ -22,7 +22,7 @@ from dicomnode.node.config import Config
 from dicomnode.node.presence import NODE
 from dicomnode.node.routing import route_for
 from dicomnode.node.sections import Route
-from dicomnode.node.tables import Amplitude, Case, Instance, Job, Patient, Trace, Transfer
+from dicomnode.node.tables import Amplitude, Case, Instance, Job, Notice, Patient, Trace, Transfer
 from dicomnode.pipelines.cases import AccumulationCase, Candidate, candidates
 from dicomnode.pipelines.course_breathing import possible_keys
 from dicomnode.pipelines.fraction_store import FractionStore
@@ -201,6 +201,7 @@ class _Review:
                 self._record(session, verdict)
             for gone in self.cases.keys() - {verdict.case_id for verdict in verdicts}:
                 session.delete(session.get_one(Case, gone))
+                session.execute(delete(Notice).filter_by(case_id=gone))
                 outbox.withdraw(session, gone)
             is_stuck = self.config.sources and any(verdict.state in ("held", "waiting") for verdict in verdicts)
             fetcher.ask(session, self.patient.id, fetcher.wanted_for(session, self.patient.id) if is_stuck else set())

@@ -38,7 +38,7 @@ from dicomnode.pipelines.dose_scale import scale_doubt
 from dicomnode.pipelines.dose_tables import structure_table
 from dicomnode.pipelines.findings import structured_report
 from dicomnode.pipelines.fraction_store import FractionStore
-from dicomnode.pipelines.fractions import check_recalculated, concerns, read_recalculated, register_fraction
+from dicomnode.pipelines.fractions import check_recalculated, read_recalculated, register_fraction
 from dicomnode.pipelines.goals import Goal
 from dicomnode.pipelines.models import load_discrepancy
 from dicomnode.pipelines.outlook import outlook, with_goals
@@ -146,7 +146,14 @@ def accumulate(
     summary = provenance("accumulate", settings.of("accumulate"), device.type, case.inputs) | {
         "label": _label(schedule),
         "plan": (course.dose.plan or course.dose.first).label,
-        **outlook(goals, structures, followed.outcomes, *scale, settings, sum(bool(concerns(c)) for c in cbcts)),
+        **outlook(
+            goals,
+            structures,
+            followed.outcomes,
+            *scale,
+            settings,
+            [*dose_notes.cautions(course, cbcts, bool(on_scale))],
+        ),
         "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
         "prescription_gy": asked.prescription_gy,
         "fractions_source": schedule.source,

@@ -40,6 +40,28 @@ def warnings(course: Course, schedule: Schedule, cbcts: Sequence[dict[str, Any]]
         )
 
 
+def concerns(cbct: Mapping[str, Any]) -> list[str]:
+    """The checks that a counted CBCT misses, from its entry in the summary."""
+    found, round_trip = list(cbct["doubts"]), cbct["inverse_consistency_mm"]
+    if round_trip is None:
+        found.append("Its inverse consistency is unknown: the registration the other way round failed.")
+    elif round_trip["p95"] > round_trip["tolerance"]:
+        found.append(
+            f"Its inverse consistency is {round_trip['p95']:.1f} mm, and the tolerance {round_trip['tolerance']:.1f}."
+        )
+    return found
+
+
+def cautions(course: Course, cbcts: Sequence[dict[str, Any]], scale_in_doubt: bool) -> Iterator[str]:
+    """Short enough to follow the verdict."""
+    if unmatched := sum(not image.positioned for image in course.images):
+        yield f"CBCTs without a REG, whose setup error is not seen: {unmatched}."
+    if doubtful := sum(bool(concerns(cbct)) for cbct in cbcts):
+        yield f"Registrations that miss a check: {doubtful}."
+    if scale_in_doubt:
+        yield "The planned dose's scale is in doubt."
+
+
 def assumptions(course: Course, schedule: Schedule, structures: Mapping[str, Any]) -> Iterator[str]:
     recalculated = [image.dose is not None for image in course.images]
     if not any(recalculated):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 from dicomnode.dicom.cbcts import DailyImage
 from dicomnode.dicom.course import Course
@@ -87,18 +86,6 @@ def _judge(image: DailyImage, settings: Settings, doubts: list[str]) -> None:
             "count the fraction all the same (--accept-registration with the series' UID, or release).",
             waiver,
         )
-
-
-def concerns(cbct: Mapping[str, Any]) -> list[str]:
-    """The checks that a counted CBCT misses, from its entry in the summary."""
-    found, round_trip = list(cbct["doubts"]), cbct["inverse_consistency_mm"]
-    if round_trip is None:
-        found.append("Its inverse consistency is unknown: the registration the other way round failed.")
-    elif round_trip["p95"] > round_trip["tolerance"]:
-        found.append(
-            f"Its inverse consistency is {round_trip['p95']:.1f} mm, and the tolerance {round_trip['tolerance']:.1f}."
-        )
-    return found
 
 
 def read_recalculated(dose: Recalculated, planned_fractions: int, like: Volume) -> Volume:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ AT_RISK = 0.05  # the probability from which a goal no longer counts as met
 VERDICTS = ("missed", "at risk", "unmatched", "unknown", "met")
 JUDGED = ("met", "at risk", "missed")
 WITH_MARGIN = re.compile(r"PTV|I[GC]?TV", re.IGNORECASE)  # how the name begins
-HELPER = re.compile(r"_|z(?!yg)", re.IGNORECASE)  # TG-263 starts the name of a planning aid so
+HELPER = re.compile(r"_|z(?!yg)|Z[_ ]")  # TG-263 starts the name of a planning aid so
 Row = dict[str, Any]
 
 
@@ -49,11 +50,11 @@ def outlook(
     prescription_gy: float | None,
     highest_gy: float,
     settings: Settings,
-    doubtful: int = 0,
+    cautions: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The summary's `alert`, `goals` and `tolerances`. Without a goal that can be judged, the tolerance stands in.
 
-    `doubtful` counts the registrations that miss a check.
+    `cautions` are sentences on why the dose itself may be wrong. With any, the verdict is not clear.
     """
     by_name, alert_from = {o.region.structure.name: o for o in outcomes}, settings.alert_percent / 100
     rois = {s.name: (None, 0.0) for s in structures} | {
@@ -69,7 +70,9 @@ def outlook(
     rule, deviations = f"An alert is raised from a probability of {settings.alert_percent}%.", []
     if not any(row["verdict"] in JUDGED for row in rows):
         tolerance_gy = settings.tolerance_percent / 100 * (prescription_gy or highest_gy)
-        for goal, outcome in _tolerances(outcomes, tolerance_gy):
+        if (roles := _roles(outcomes)) and not any(roles.values()):
+            cautions = [*cautions, "No ROI is known as a target, so a loss of dose is not judged."]
+        for goal, outcome in _tolerances(roles, tolerance_gy):
             odds = _odds(goal, outcome.bands["projected"], 1.0, None)
             deviations.append(_row(goal, outcome.region.structure.name, outcome, odds, alert_from))
         rule = (
@@ -78,7 +81,11 @@ def outlook(
             f"{settings.tolerance_percent:g}% of {'the prescription' if prescription_gy else 'its highest dose'}: for "
             f"the fall of a target's D95%, the rise of an organ's Dmean, and the rise of either's D2%. {rule}"
         )
-    return {"alert": _alert(rows, deviations, doubtful) | {"rule": rule}, "goals": rows, "tolerances": deviations}
+    return {
+        "alert": _alert(rows, deviations, cautions, settings.samples) | {"rule": rule},
+        "goals": rows,
+        "tolerances": deviations,
+    }
 
 
 def _odds(goal: Goal, band: Band, coverage: float, prescription_gy: float | None) -> Odds | None:
@@ -142,17 +149,25 @@ def _row(
     }
 
 
-def _tolerances(outcomes: Sequence[Outcome], gray: float) -> Iterator[tuple[Goal, Outcome]]:
-    """A margin is there to be used up, so a PTV or an ITV counts only where there is no GTV or CTV."""
-    rois = {outcome: outcome.region.structure for outcome in outcomes}
-    has_clinical = any(is_target(roi) and not WITH_MARGIN.match(roi.name) for roi in rois.values())
-    for outcome, roi in rois.items():
-        if roi.kind == "CONTROL" or HELPER.match(roi.name) or (has_clinical and WITH_MARGIN.match(roi.name)):
-            continue
-        for name, sign in (("D95%", -1) if is_target(roi) else ("Dmean", 1)), ("D2%", 1):
+def _roles(outcomes: Sequence[Outcome]) -> dict[Outcome, bool]:
+    """The ROIs that are held against the plan, with whether each is a target.
+
+    A margin is there to be used up, so a PTV or an ITV counts only where there is no GTV or CTV. Planners also give the
+    type PTV to other things, so that counts only where no name tells.
+    """
+    rois = {o: roi for o in outcomes if (roi := o.region.structure).kind != "CONTROL" and not HELPER.match(roi.name)}
+    margins = {o for o, roi in rois.items() if WITH_MARGIN.match(roi.name)}
+    clinical = {o for o, roi in rois.items() if is_target(roi)} - margins
+    targets = clinical or margins or {o for o, roi in rois.items() if roi.kind in ("PTV", "ITV")}
+    return {outcome: outcome in targets for outcome in rois if outcome not in margins - targets}
+
+
+def _tolerances(roles: Mapping[Outcome, bool], gray: float) -> Iterator[tuple[Goal, Outcome]]:
+    for outcome, as_target in roles.items():
+        for name, sign in (("D95%", -1) if as_target else ("Dmean", 1)), ("D2%", 1):
             if (planned := outcome.bands["projected"].metric(name)["planned"]) is not None:
-                limit = round(max(planned + sign * gray, 0), 2)
-                yield Goal((roi.name,), Metric.parse(name), "<=" if sign > 0 else ">=", limit), outcome
+                limit, names = round(max(planned + sign * gray, 0), 2), (outcome.region.structure.name,)
+                yield Goal(names, Metric.parse(name), "<=" if sign > 0 else ">=", limit), outcome
 
 
 def of_note(summary: Mapping[str, Any]) -> list[Row]:
@@ -161,14 +176,22 @@ def of_note(summary: Mapping[str, Any]) -> list[Row]:
     return sorted(rows, key=lambda row: (VERDICTS.index(row["verdict"]), -(row["probability_missed"] or 0)))
 
 
-def chance(probability: float | None) -> str:
-    """Some hundred samples cannot show certainty."""
+def chance(probability: float | None, samples: int) -> str:
+    """Samples cannot show certainty."""
     if probability is None:
         return "unknown"
-    return "over 99%" if probability > 0.99 else "under 1%" if probability < 0.01 else f"{probability:.0%}"
+    least = math.ceil(100 / samples)
+    if min(probability, 1 - probability) < max(0.5 / samples, 0.01):
+        return f"under {least}%" if probability < 0.5 else f"over {100 - least}%"
+    return f"{probability:.0%}"
 
 
-def _alert(goals: Sequence[Row], deviations: Sequence[Row], doubtful: int) -> dict[str, Any]:
+def digits_for(limit: float) -> int:
+    """Enough to set a value beside its limit."""
+    return 1 if limit >= 10 else 2 if limit >= 0.1 else 3
+
+
+def _alert(goals: Sequence[Row], deviations: Sequence[Row], cautions: Sequence[str], samples: int) -> dict[str, Any]:
     judged = sorted(
         (r for r in (*goals, *deviations) if r["verdict"] in JUDGED), key=lambda r: -r["probability_missed"]
     )
@@ -182,7 +205,7 @@ def _alert(goals: Sequence[Row], deviations: Sequence[Row], doubtful: int) -> di
             words = f"{first['roi']} {first['metric']} {change:+.1f} Gy from the plan"
         else:
             words = first["label"]
-        return f"{words} (probability {chance(first['probability_missed'])}){more}."
+        return f"{words} (probability {chance(first['probability_missed'], samples)}){more}."
 
     count = f"of {len(judged)} {noun}{'s' * (len(judged) > 1)}"
     if missed:
@@ -199,14 +222,12 @@ def _alert(goals: Sequence[Row], deviations: Sequence[Row], doubtful: int) -> di
         )
     if missed and risked:
         headline += f" At risk: {listed(risked)}"
-    if doubtful:
-        headline += f" Registrations that miss a check: {doubtful}."
     if unjudged:
         headline += f" {unjudged} of the protocol's {len(goals)} could not be judged."
     return {
         "raised": bool(missed),
-        "level": "alert" if missed else "caution" if risked or unjudged or doubtful or not judged else "clear",
-        "headline": headline,
+        "level": "alert" if missed else "caution" if risked or unjudged or cautions or not judged else "clear",
+        "headline": " ".join([headline, *cautions]),
         "basis": "tolerance" if deviations or not goals else "protocol",
         "missed": len(missed),
         "at_risk": len(risked),

@@ -24,7 +24,7 @@ from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import phantom
 
 FRACTIONS, CBCTS = 5, 3
-VIEW_RADIUS_MM = 95.0
+VIEW_RADIUS_MM = 70.0
 FIRST_DAY = datetime.date(2026, 3, 2)  # a Monday
 KINDS = {"Body": "EXTERNAL", "GTV": "GTV", "PTV": "PTV"}
 GOALS = """\

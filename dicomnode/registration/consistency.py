@@ -6,11 +6,14 @@ import numpy as np
 import torch
 
 from dicomnode.errors import Refusal
+from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.elastic import ElasticRegistration
-from dicomnode.registration.images import Reference, Scan
+from dicomnode.registration.images import MASK_MM, Reference, Scan
 from dicomnode.registration.mode import LEVELS, find_mode
 from dicomnode.registration.similarity import RIM_MM
+
+ROOM_MM = 20.0  # of the CT, around what the scan shows
 
 
 def inverse_consistency(forward: ElasticRegistration, mesh_mm: float | None, robust: bool) -> dict[str, float] | None:
@@ -28,7 +31,14 @@ def _round_trip_mm(forward: ElasticRegistration, mesh_mm: float | None, robust: 
     The way back stops before the finest mesh, which has most of the cost. None if the scan cannot be the reference.
     """
     ct, scan, to_scan = forward.reference, forward.scan, forward.likely.to_scan
-    whole = Volume(torch.ones_like(ct.body.values), ct.body.grid)
+    nodes = forward.likely.mesh.nodes
+    near_it = Grid.covering(
+        np.maximum(nodes.low - ROOM_MM, ct.image.grid.low),
+        np.minimum(nodes.high + ROOM_MM, ct.image.grid.high),
+        MASK_MM,
+        nodes.frame,
+    )
+    shown = Volume(ct.body.values.new_ones(near_it.shape), near_it)
     try:
         seen = Reference.of(scan.image)
         grid, device = seen.body.grid, seen.body.device
@@ -38,7 +48,7 @@ def _round_trip_mm(forward: ElasticRegistration, mesh_mm: float | None, robust: 
         near = Volume(seen.near_body.values * shared, grid)
         if not near.values.any():
             return None
-        sides = Reference(seen.image, seen.body, near), Scan(ct.image, whole)
+        sides = Reference(seen.image, seen.body, near), Scan(ct.image, shown)
         generator = torch.Generator().manual_seed(0)
         back = find_mode(*sides, to_scan.inverse(), near, mesh_mm, robust, generator, LEVELS[:-1])
     except Refusal:

@@ -6,7 +6,7 @@ from typing import Any
 from dicomnode.dose.dvh import WHOLE
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import HISTORY_METRICS
-from dicomnode.pipelines.outlook import chance, of_note
+from dicomnode.pipelines.outlook import chance, digits_for, of_note
 from dicomnode.report import fractions
 from dicomnode.report.document import (
     Banner,
@@ -65,20 +65,29 @@ def course_report(result: DeliveredDose) -> Document:
 def _goals(summary: Summary) -> Iterator[Block]:
     yield Heading("Does the plan still hold?")
     if rows := of_note(summary):
-        yield _goal_table(rows)
+        yield _goal_table(rows, summary["parameters"]["samples"])
     if within := sum(row["verdict"] == "met" for row in summary["tolerances"]):
         yield Paragraph(f"Of {len(summary['tolerances'])} metrics, {within} stay within the tolerance.")
     yield Paragraph(summary["alert"]["rule"], small=True)
 
 
-def _goal_table(goals: Sequence[Mapping[str, Any]]) -> Table:
+def _goal_table(goals: Sequence[Mapping[str, Any]], samples: int) -> Table:
     rows: list[list[Text]] = []
     for goal in goals:
         known, unit = goal["projected"] is not None, f"\N{NO-BREAK SPACE}{goal['unit']}"
-        values = [number(goal["planned"], 1) + unit, [*ranged(goal, "projected"), unit]] if known else ["", ""]
+        digits = digits_for(goal["limit"])
+        values = (
+            [number(goal["planned"], digits) + unit, [*ranged(goal, "projected", digits), unit]] if known else ["", ""]
+        )
         verdict = Span(goal["verdict"], "" if goal["verdict"] == "met" else "strong")
         rows.append(
-            [goal["label"], *values, chance(goal["probability_missed"]), [verdict], [Span(goal["reason"], "small")]]
+            [
+                goal["label"],
+                *values,
+                chance(goal["probability_missed"], samples),
+                [verdict],
+                [Span(goal["reason"], "small")],
+            ]
         )
     header = ["Goal", "Planned", "End of course (95%)", "Probability of a miss", "Verdict", ""]
     return Table(header, rows, (0, 4, 5), [TINTS.get(goal["verdict"], "caution") for goal in goals])

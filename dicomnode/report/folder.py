@@ -57,7 +57,8 @@ def _write_report(result: Result, folder: Path) -> None:
     assert result.patient
     (folder / "report.html").write_text(as_html(document), encoding="utf-8")
     (folder / "report.pdf").write_bytes(pdf := as_pdf(document))
-    save_object(write_pdf(pdf, result.patient, label, number), folder / "dicom")
+    beside = [path.stem for path in folder.glob("dicom/*/*.dcm")]
+    save_object(write_pdf(pdf, result.patient, beside, label, number), folder / "dicom")
 
 
 def write_card(summary: dict[str, Any], folder: Path) -> None:

@@ -7,7 +7,7 @@ from dicomnode.dose.radiobiology import is_target
 from dicomnode.geometry.sections import PLANES
 from dicomnode.geometry.structure import Structure
 from dicomnode.pipelines.accumulate import DeliveredDose
-from dicomnode.pipelines.fractions import concerns
+from dicomnode.pipelines.dose_notes import concerns
 from dicomnode.pipelines.outlook import of_note
 from dicomnode.pipelines.views import View
 from dicomnode.registration.convergence import LEAST_EFFECTIVE, MOST_RHAT

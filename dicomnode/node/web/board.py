@@ -51,13 +51,16 @@ class Board:
         return [each for each in self._cases(Patient.id == case.patient_id) if each.id != case.id and case.patient_id]
 
     def _cases(self, *only: ColumnElement[bool]) -> list[Case]:
-        theirs = select(Instance.header["patient"].as_string()).where(Instance.patient_id == Patient.id)
+        # Whole, since PostgreSQL cannot look into JSON that holds a NUL.
+        theirs = select(Instance.header).where(Instance.patient_id == Patient.id)
         with self.catalog.transaction() as session:
             rows = overview.cases(session, self.catalog, *only)
             patients = select(Patient.id, Patient.last_arrival, theirs.limit(1).scalar_subquery())
             patients = patients.where(Patient.id.in_({row["patient_id"] for row in rows})) if only else patients
             # Objects without an ID may be several people's, so none of their names stands for all.
-            known = {key: (_when(at), name if key and name else "") for key, at, name in session.execute(patients)}
+            known = {
+                key: (_when(at), one["patient"] if key and one else "") for key, at, one in session.execute(patients)
+            }
         about = (known.get(row["patient_id"], ("", "")) for row in rows)
         return [
             Case(**row, last_arrival=arrival, patient=name.replace("^", " ").strip())

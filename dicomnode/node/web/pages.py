@@ -13,8 +13,8 @@ from dicomnode import __version__
 from dicomnode.errors import Refusal
 from dicomnode.node.overview import STATES
 from dicomnode.node.web.api import Node, result_file
-from dicomnode.pipelines.fractions import concerns
-from dicomnode.pipelines.outlook import chance, of_note
+from dicomnode.pipelines.dose_notes import concerns
+from dicomnode.pipelines.outlook import chance, digits_for, of_note
 from dicomnode.pipelines.result import NOTICE
 
 PAGE = 50
@@ -29,7 +29,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.globals |= {"version": __version__, "notice": NOTICE, "pipelines": PIPELINES, "states": STATES}
     environment.filters |= {"chance": chance, "minute": lambda time: time[:16].replace("T", " "), "listed": _listed}
-    environment.globals["concerns"] = concerns
+    environment.globals |= {"concerns": concerns, "digits_for": digits_for}
     return environment
 
 
