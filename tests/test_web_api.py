@@ -94,6 +94,10 @@ def test_only_the_result_that_was_read_is_approved_and_each_action_is_audited(no
         assert node.case("accumulate", "unapproved")["latest_result"]["id"] == first
         assert [scan["excluded"] for scan in client.json(url)["scans"]] == [False, True]
         assert client.json(f"{url}/slice", series=series, plane="coronal")["scan"]
+        for given, left in (({"delivered": 2}, {"delivered": 2}), ({"clear": True}, {})):
+            assert client.post(f"{url}/release", json=given).ok
+            assert client.json(url)["given"] == left
+        assert client.get("/api/cases?state=alerts").status_code == 422
         for verb, method, given, cause in (
             ("release", "post", {"delivered": 0}, "delivered"),
             ("release", "post", {"delivered": True}, "delivered"),
@@ -105,7 +109,7 @@ def test_only_the_result_that_was_read_is_approved_and_each_action_is_audited(no
         assert client.get(f"{url}/files/..%2F..%2Fcatalog.sqlite").status_code == 404
         assert client.get("/api/cases/none").status_code == 404
     events = [(event["action"], event["party"].split()[0]) for event in node.events("resend", "release")]
-    assert events == [("resend", "physics"), ("release", "physics")]
+    assert events == [("resend", "physics"), *[("release", "physics")] * 3]
     assert [event["job"] for event in node.events("approve")] == [second["latest_result"]["id"]]
 
 

@@ -75,7 +75,15 @@ def test_a_course_is_watched_from_receiving_to_sent_and_its_names_stay_text(node
         expect(page.locator("body > :first-child")).to_contain_text("ALERT")
         expect(page.get_by_role("cell", name=SCRIPT, exact=True).first).to_be_visible()
         assert page.evaluate("[...document.images].every(image => image.naturalWidth) && !document.scripts.length")
-        page.goto(case)
+        first = node.case("accumulate", "unapproved")["latest_result"]["id"]
+        (tmp_path / "goals.txt").write_text(f"{FORMULA} Dmean < 60.9 Gy\n")  # a newer result comes during the reading
+        Client(node).post(f"/api{case.removeprefix(node.page)}/retry")
+        assert node.case("accumulate", "unapproved")["latest_result"]["id"] != first
+        page.go_back()
+        page.get_by_role("button", name="Approve and send").click()
+        expect(page.get_by_role("status")).to_contain_text("newer result")
+        page.get_by_role("link", name="Report", exact=True).click()
+        page.go_back()
         page.get_by_role("button", name="Approve and send").click()
         expect(state).to_have_text("sent")
         assert [each.Modality for each in stored] == ["RTSTRUCT", "REG", "RTPLAN", "RTDOSE", "SEG", "SR", "DOC"]
@@ -145,7 +153,7 @@ def test_a_trace_and_an_amplitude_from_the_page_are_in_the_motion_report(node, s
         page.get_by_label("Diaphragm").fill("12")
         page.get_by_role("button", name="Set amplitude").click()
         expect(page.locator("#breathing")).to_contain_text("12.0 mm at the diaphragm")
-        page.get_by_label("Input state").select_option("mid")
+        page.get_by_label("input-state").select_option("mid")
         page.get_by_role("button", name="Set values").click()
         told = wait_for(lambda: node.status()["cases"][0]["progress"], "progress")
         assert told["doing"]

@@ -54,6 +54,7 @@ def release(
         Option(metavar="UID", help="An object or series to leave out; its files stay. Repeatable."),
     ] = None,
     include: Annotated[list[str] | None, Option(metavar="UID", help="Undoes --exclude. Repeatable.")] = None,
+    clear: Annotated[bool, Option("--clear", help="Take back the values given, and the risks accepted.")] = False,
     config: options.ConfigFile = None,
     data_dir: options.DataDir = None,
 ) -> None:
@@ -67,6 +68,7 @@ def release(
         "diaphragm_mm": diaphragm_mm,
         "input_state": input_state,
         "breathing": breathing,
+        "clear": clear,
     }
     operations.release(options.node_at(config, data_dir)[1], case, exclude or [], include or [], **values)
     print(f"The node will look at case {case} again.")

@@ -43,17 +43,19 @@ def release(
     include: Sequence[str],
     by: str = "",
     waiver: str | None = None,
+    clear: bool = False,
     **settings: Any,
 ) -> None:
     """Gives a case settings, or leaves objects out or in. With none of these, accepts the risk that it is held for.
 
-    `waiver` is the risk that was read. No other is then accepted in its place.
+    `waiver` is the risk that was read. No other is then accepted in its place. `clear` takes back all that
+    the case was given or has accepted.
     """
     given = {name: value for name, value in settings.items() if value is not None}
     Settings.checked(**given)
     with catalog.transaction() as session:
         case = _reopened(session, case_id)
-        if not given and not exclude and not include:
+        if not (given or exclude or include or clear):
             if not case.waiver:
                 raise Refusal(
                     f"Case {case_id} is not held for something that can simply be accepted. `status` gives the "
@@ -69,10 +71,11 @@ def release(
                 raise Refusal(f"This patient has no object or series with the UID {uid}.")
             for row in rows:
                 row.excluded = uid in exclude or (row.excluded and bool(row.header["damage"]))
-        case.overrides = case.overrides | given
+        case.overrides = ({} if clear else case.overrides) | given
         if "delivered" in given:
             case.delivered_as_of = time.time()
-        _record(session, "release", by, case.patient_id, case=case_id, given=given, exclude=exclude, include=include)
+        changes = {"given": given, "exclude": exclude, "include": include} | ({"clear": True} if clear else {})
+        _record(session, "release", by, case.patient_id, case=case_id, **changes)
 
 
 def set_amplitude(

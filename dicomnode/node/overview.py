@@ -14,7 +14,7 @@ STATES = (
     *("receiving", "fetching", "waiting", "held", "skipped", "queued", "running"),
     *("failed", "unapproved", "kept", "sending", "refused", "sent"),
 )
-RECEIVING = "Objects have arrived, and are looked at once the patient has been quiet."
+RECEIVING = "Objects or settings have arrived, and are looked at once the patient has been quiet."
 FETCHING = "What it references and lacks is being asked of the sources."
 
 

@@ -67,8 +67,8 @@ def candidates(collection: Collection) -> list[Candidate]:
             unclaimed.pop(series.uid, None)
     for series in unclaimed.values():
         reason = (
-            f"{series.name} links to no planned dose of its own patient ID: it is another patient's, or the planning "
-            "set is missing. Send what is missing, or leave the CBCT out."
+            f"{series.name} links to no planned dose of its own patient ID: the planning set is missing, or it is "
+            "another patient's. Send what is missing, or leave the CBCT out."
         )
         found.append(Candidate("accumulate", series.uid, series.name, series.first, reason))
     for dose in doses_by_scan(collection).get("", []):

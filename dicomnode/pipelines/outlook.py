@@ -183,7 +183,7 @@ def chance(probability: float | None, samples: int) -> str:
     least = math.ceil(100 / samples)
     if min(probability, 1 - probability) < max(0.5 / samples, 0.01):
         return f"under {least}%" if probability < 0.5 else f"over {100 - least}%"
-    return f"{probability:.0%}"
+    return f"{math.floor(round(100 * probability, 6))}%"  # so that it is on its verdict's side of a threshold
 
 
 def digits_for(limit: float) -> int:

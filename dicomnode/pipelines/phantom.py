@@ -70,4 +70,4 @@ def displacement(points: Tensor, day: int) -> Tensor:
     """To where planning tissue lay on that day, after the couch match: the tumour drifts inward and down."""
     near = torch.exp(-(points - torch.tensor(TUMOUR_CENTRE)).square().sum(-1, keepdim=True) / (2 * 45**2))
     setup_error = torch.tensor(np.random.default_rng(day).normal(0, 0.8, 3)).float()
-    return setup_error + near * torch.tensor([1.6, -0.6, -1.8]) * min(day, 4)
+    return setup_error + near * torch.tensor([2.2, -0.8, -2.4]) * min(day, 4)

@@ -23,8 +23,9 @@ from dicomnode.report.document import Bitmap
 FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
 WIDTH, TALLEST, GAP, TITLE, BAR = 1200, 480, 8, 22, 96  # in pixels
 FINER = 2  # lines are drawn so many times larger, and reduced
-SOFT_TISSUE, WIDE, LUNG = (-350, 450), (-700, 600), (-1000, 400)  # in HU
+SOFT_TISSUE, WIDE, LUNG = (-350, 450), (-1000, 600), (-1000, 400)  # in HU
 UNSEEN = (38, 38, 58)
+DASHED, DASH = {"envelopes"}, 9 * FINER  # layers; pixels
 Stroke = tuple[str, str, float]  # a view's layer, a colour and a width
 
 
@@ -97,7 +98,8 @@ def panel(view: View, pixels: np.ndarray, pixels_per_mm: float, strokes: Sequenc
     draw = ImageDraw.Draw(image)
     for layer, colour, thickness in strokes:
         for line in lines_of((view.layers[layer] + 0.5) * zoom * finer):
-            draw.line(line.ravel().tolist(), colour, round(thickness * finer))
+            for part in _dashes(line) if layer in DASHED else [line]:
+                draw.line(part.ravel().tolist(), colour, round(thickness * finer))
     image = image.reduce(finer)
 
     draw, size = ImageDraw.Draw(image), 15 if width > 220 else 12
@@ -127,7 +129,7 @@ def strip(
     image, x = Image.new("RGB", (width, height), "white"), 0
     for view, each in zip(views, panels, strict=True):
         where = f"{'xyz'[CUTS[view.plane]]} = {view.position_mm:z.0f} mm"
-        words = f"{view.plane.capitalize()}, {title or where}"
+        words = f"{view.plane.capitalize()}, {where}{title}"
         ImageDraw.Draw(image).text((x, 2), words, "black", _font(14))
         image.paste(each, (x, TITLE))
         x += each.width + GAP
@@ -155,6 +157,12 @@ def animation(frames: Sequence[Image.Image], seconds: Sequence[float]) -> Bitmap
     durations, content = [max(round(1000 * each), 20) for each in seconds], BytesIO()
     frames[0].save(content, "webp", save_all=True, append_images=frames[1:], duration=durations, loop=0, quality=85)
     return Bitmap(content.getvalue(), "webp", frames[0].size)
+
+
+def _dashes(line: np.ndarray) -> list[np.ndarray]:
+    along = np.r_[0, np.linalg.norm(np.diff(line, axis=0), axis=1).cumsum()]
+    steps = (start + np.linspace(0, DASH, 4) for start in np.arange(0, along[-1], 1.6 * DASH))
+    return [np.column_stack([np.interp(step, along, axis) for axis in line.T]) for step in steps]
 
 
 @cache

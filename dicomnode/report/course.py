@@ -24,6 +24,7 @@ from dicomnode.report.document import (
     percent,
     provenance,
     ranged,
+    scanned,
     whose,
 )
 from dicomnode.report.doses import beside_the_plan, dose_maps, dvhs, usual_titles, with_unit
@@ -42,7 +43,10 @@ def course_report(result: DeliveredDose) -> Document:
         Banner([Span(alert["headline"], "strong")], alert["level"]),
         fractions.verdict(summary["cbcts"]),
         Heading(title, 1),
-        Paragraph(f"{whose(result.patient)} · Plan {summary['plan'] or '(no label)'}"),
+        Paragraph(
+            f"{whose(result.patient)} · Plan {summary['plan'] or '(no label)'} · "
+            f"{scanned(result.patient)} · Latest CBCT of {summary['cbcts'][-1]['date']}"
+        ),
         Paragraph(summary["notice"], small=True),
         Contents(),
         *_goals(summary),

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from reportlab.graphics.shapes import Drawing
 
 from dicomnode.dicom.header import Header
+from dicomnode.dicom.series import day_of
 
 Level = Literal["alert", "caution", "clear", "note"]
 
@@ -113,7 +114,14 @@ def ranged(row: Mapping[str, Any], key: str, digits: int = 1) -> Text:
 
 
 def whose(patient: Header | None) -> str:
-    return f"{patient.patient.replace('^', ' ').strip()} · ID {patient.patient_id or '(none)'}" if patient else ""
+    if patient is None:
+        return ""
+    return f"{patient.patient.replace('^', ' ').strip() or '(no name)'} · ID {patient.patient_id or '(none)'}"
+
+
+def scanned(ct: Header | None) -> str:
+    """A report has the dates of its images and none of its own, so that a retry gives the same object."""
+    return f"CT of {(ct and day_of(ct.when)) or 'an unknown date'}"
 
 
 def provenance(summary: Mapping[str, Any]) -> list[Block]:

@@ -44,7 +44,7 @@ def registrations(result: DeliveredDose) -> Iterator[Block]:
         "Below them, the CBCT in the treated position has each structure's probability against its planned contour. "
         "The latest CBCT comes first, with every structure, and the others have those that matter most."
     )
-    yield Picture(anatomy.jpeg(PROBABILITY.scale(ORANGE, "planned contour")), "Key")
+    key = Picture(anatomy.jpeg(PROBABILITY.scale(ORANGE, "planned contour")), "Key")
     structures = _by_importance(result)
     for place, (cbct, views) in enumerate(reversed([*zip(cbcts, result.fractions, strict=True)])):
         count = f"{cbct['fractions']} fraction{'s' * (cbct['fractions'] != 1)}"
@@ -57,6 +57,7 @@ def registrations(result: DeliveredDose) -> Iterator[Block]:
         shown = [(roi, view) for roi in structures if (view := views.get(f"roi {roi.number}"))]
         if tiles := [_close_up(*pair) for pair in (shown[:COLUMNS] if place else shown)]:
             yield Gallery(tiles, COLUMNS)
+            yield from () if place else (key,)
 
 
 def _by_importance(result: DeliveredDose) -> list[Structure]:
@@ -67,7 +68,9 @@ def _by_importance(result: DeliveredDose) -> list[Structure]:
 
 
 def _close_up(roi: Structure, view: View) -> Picture:
-    pixels = PROBABILITY.over(anatomy.grey(view.layers["image"], anatomy.SOFT_TISSUE), view.layers["probability"])
+    cbct = view.layers["image"]
+    window = anatomy.LUNG if (cbct < -500).sum() > (cbct >= -500).sum() else anatomy.SOFT_TISSUE
+    pixels = PROBABILITY.over(anatomy.grey(cbct, window), view.layers["probability"])
     image = anatomy.panel(view, pixels, TILE / (len(pixels) * view.step_mm), [("planned", ORANGE, 2)])
     return Picture(anatomy.jpeg(image), f"Probability of {roi.name}", roi.name)
 

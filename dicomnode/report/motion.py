@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dicomnode.motion.targets import MANAGED_MM
 from dicomnode.pipelines.dose_4d import Dose4d
 from dicomnode.pipelines.motion_result import MotionResult
 from dicomnode.pipelines.targets import Target
@@ -28,6 +29,7 @@ from dicomnode.report.document import (
     percent,
     provenance,
     ranged,
+    scanned,
     whose,
 )
 from dicomnode.report.doses import beside_the_plan, dose_maps, dvhs, usual_titles, with_unit
@@ -40,16 +42,19 @@ def motion_report(result: MotionResult) -> Document:
     word = "synthetic" if summary["synthetic"] else "measured"
     title, confidence = f"{word.capitalize()} 4DCT", summary["parameters"]["confidence"]
     ends, loop = pictures.breathing_loop(result.loop, (summary.get("trace") or {}).get("period_s"), word)
-    colours = f"Blue: the target in that phase. Red: its sweep. Yellow: its {confidence}% envelope. "
+    colours = f"Blue: the target in that phase. Orange: its sweep. Yellow, dashed: its {confidence}% envelope. "
+    colours = colours * bool(result.targets) + "White: other structures. " * (
+        len(summary["structures"]) > len(result.targets)
+    )
     blocks: list[Block] = [
         _source(summary),
         *(_excursion(target.structure.name, summary) for target in result.targets),
         Heading(title, 1),
-        Paragraph(whose(result.patient)),
+        Paragraph(f"{whose(result.patient)} · {scanned(result.patient)}"),
         Paragraph(summary["notice"], small=True),
         Contents(),
         Picture(ends, "The breathing loop, coronal and sagittal", moving=loop),
-        Paragraph(f"{colours * bool(result.targets)}White: other structures. The planes stay where they are.", True),
+        Paragraph(f"{colours}The planes stay where they are.", True),
         Heading("What was assumed"),
         Paragraph(_assumed(summary)),
         Bullets(summary["notes"]),
@@ -83,9 +88,10 @@ def _source(summary: Summary) -> Banner:
 def _excursion(name: str, summary: Summary) -> Banner:
     roi = summary["structures"][name]
     found, exceeds = roi["excursion_mm"]["largest"], roi["may_exceed_5_mm"]
+    relation = "is more than" if found["low"] > MANAGED_MM else "may be more than" if exceeds else "is within"
     return Banner(
         f"{name} moves {found['likely']:.1f} mm (95% interval {found['low']:.1f} to {found['high']:.1f}). "
-        + ("It may move more than TG-76's 5 mm." if exceeds else "That is within TG-76's 5 mm."),
+        f"That {relation} TG-76's 5 mm.",
         "caution" if exceeds else "clear",
     )
 
@@ -122,8 +128,8 @@ def _target(target: Target, result: MotionResult) -> Iterator[Block]:
     yield Picture(key(*directions, ("sampled paths", GREY, "solid")), "Key")
     yield Picture(pictures.occupancy(target, result.ct), f"Occupancy of {name}", "Where it is at a random moment")
     yield Paragraph(
-        f"Blue: as drawn, {number(roi['volume_cc'], 1)} cc. Red: its sweep {roi['envelope']}, "
-        f"{number(roi['envelope_cc'], 1)} cc. Yellow: {roi['confidence_envelope']}, "
+        f"Blue: as drawn, {number(roi['volume_cc'], 1)} cc. Orange: its sweep {roi['envelope']}, "
+        f"{number(roi['envelope_cc'], 1)} cc. Yellow, dashed: {roi['confidence_envelope']}, "
         f"{number(roi['confidence_envelope_cc'], 1)} cc. That envelope holds the whole target, all through the cycle, "
         f"in {confidence}% of the sampled motions. It is not an ITV, and has no margin for setup."
     )

@@ -28,10 +28,10 @@ def breathing_loop(loop: Loop, period_s: float | None, word: str) -> tuple[Bitma
     def frame(percent: float, end: str = "") -> Image.Image:
         views = loop.frames[percent][1]
         pixels = [anatomy.grey(view.layers["image"], anatomy.LUNG) for view in views]
-        return anatomy.strip(views, pixels, STROKES, title=f"{word} phase {percent:.0f}%{end}")
+        return anatomy.strip(views, pixels, STROKES, title=f", {word} {percent:.0f}%{end}")
 
     percents, by_state = sorted(loop.frames), sorted(loop.frames, key=lambda percent: loop.frames[percent][0])
-    ends = anatomy.stacked([frame(by_state[0], ", most exhaled"), frame(by_state[-1], ", most inhaled")])
+    ends = anatomy.stacked([frame(by_state[0], ", exhaled"), frame(by_state[-1], ", inhaled")])
     seconds = (period_s or USUAL_PERIOD_S) * time_shares(percents)
     return anatomy.jpeg(ends), anatomy.animation([*map(frame, percents)], seconds.tolist())
 

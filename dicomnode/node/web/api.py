@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.security import HTTPBearer
 
 from dicomnode.errors import Refusal
@@ -22,6 +22,7 @@ from dicomnode.pipelines.staging import PARTIAL
 from dicomnode.pipelines.typed import as_text
 
 AGAIN = Done(message="The node will look at this case again.")
+EARLIER = b'<p class="banner caution notice"><strong>An earlier result: the case has changed since.</strong></p>'
 TRACE = {"requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}}
 
 
@@ -100,11 +101,13 @@ def show_case(case: str, node: Node) -> schemas.CaseDetail:
 @router.get("/cases/{case}/files/{name}", response_class=FileResponse)
 def result_file(case: str, name: str, node: Node) -> Response:
     """Of the latest result: report.html, report.pdf, summary.json or dvh.csv."""
-    result = node.result_of(node.case(case))
+    result = node.result_of(found := node.case(case))
     if name not in FILES or result is None or not (result / name).exists():
         raise HTTPException(404, "This case has no such file.")
-    shown = "inline" if name.endswith(".html") else "attachment"
     policy = {"Content-Security-Policy": NO_SCRIPT}
+    if name == "report.html" and found.latest_result and not found.latest_result.current:
+        return HTMLResponse((result / name).read_bytes().replace(b"<body>", b"<body>" + EARLIER, 1), headers=policy)
+    shown = "inline" if name.endswith(".html") else "attachment"
     return FileResponse(result / name, headers=policy, filename=f"{case}-{name}", content_disposition_type=shown)
 
 

@@ -35,11 +35,13 @@ class Board:
 
     def cases(self, search: str = "", state: str = "", offset: int = 0, limit: int | None = None) -> Cases:
         """Every word of the search must be found. What needs someone comes first, then the latest arrival."""
+        if state not in ("", "alert", *overview.STATES):
+            raise HTTPException(422, f"state is alert, or one of {', '.join(overview.STATES)}.")
         words = _plain(search).split()
         found = [case for case in self._cases() if all(word in _searched(case) for word in words)]
         states = Counter(label for case in found for label in (case.state, *["alert"] * _has_alert(case)))
         chosen = [c for c in reversed(found) if state in ("", c.state) or (state == "alert" and _has_alert(c))]
-        chosen.sort(key=lambda case: not (case.state in NEEDS_SOMEONE or _is_pressing(case)))
+        chosen.sort(key=lambda case: (not (case.state in NEEDS_SOMEONE or _is_pressing(case)), case.state == "skipped"))
         return Cases(total=len(chosen), states=states, cases=chosen[offset:][:limit])
 
     def case(self, case_id: str) -> Case:
@@ -63,7 +65,7 @@ class Board:
             }
         about = (known.get(row["patient_id"], ("", "")) for row in rows)
         return [
-            Case(**row, last_arrival=arrival, patient=name.replace("^", " ").strip())
+            Case(**row, last_arrival=arrival, patient=_name(name))
             for row, (arrival, name) in zip(rows, about, strict=True)
         ]
 
@@ -85,9 +87,10 @@ class Board:
             trace = session.get(tables.Trace, case.patient_id)
             told = select(Event).filter_by(patient_id=case.patient_id).where(Event.action.not_in(OF_OBJECTS))
             events = session.scalars(told.order_by(Event.id.desc()).limit(30)).all()
+        if not case.patient_id:  # the others may be anyone's
+            events = [e for e in events if (e.details.get("case") or e.details.get("job") or "").startswith(case.id)]
         return CaseDetail(
-            **dict(case),
-            **self._images(case, result),
+            **dict(case) | self._images(case, result),
             breathing=Breathing(
                 diaphragm_mm=amplitude.diaphragm_mm,
                 surface_mm=amplitude.surface_mm,
@@ -103,7 +106,7 @@ class Board:
 
     def _images(self, case: Case, result: Path | None) -> dict[str, Any]:
         if case.state == "failed" and not case.pipeline:  # the review could not link them either
-            return {"planning_ct": None, "scans": [], "left_out": []}
+            return {"planning_ct": None, "scans": [], "left_out": {}}
         scans, registered = self.scans_of(case), registrations(result)
         listed = [
             Scan(
@@ -117,8 +120,9 @@ class Board:
             )
             for series in scans.others
         ]
-        left_out = sorted(scans.excluded - {series.uid for series in scans.others})
-        return {"planning_ct": scans.ct and scans.ct.name, "scans": listed, "left_out": left_out}
+        left_out = {uid: name for uid, name in scans.excluded.items() if all(uid != scan.series for scan in listed)}
+        own = {"patient": _name(scans.ct.first.patient)} if scans.ct else {}
+        return own | {"planning_ct": scans.ct and scans.ct.name, "scans": listed, "left_out": left_out}
 
     def problems(self) -> list[str]:
         return self._monitor.health().problems
@@ -161,6 +165,10 @@ def _has_alert(case: Case) -> bool:
 def _is_pressing(case: Case) -> bool:
     """The alert of a course that ended long ago must not bury today's."""
     return _has_alert(case) and datetime.fromisoformat(case.last_arrival).timestamp() > time.time() - 2 * RECENT_SECONDS
+
+
+def _name(patient: str) -> str:
+    return patient.replace("^", " ").strip()
 
 
 def _searched(case: Case) -> str:

@@ -1,6 +1,7 @@
 """The pages. They only show: their forms call the API."""
 
 import json
+import re
 from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
@@ -70,7 +71,9 @@ def one_case(request: Request, case: str, node: Node) -> Response:
         summary = json.loads((result / "summary.json").read_bytes()) if (result := node.result_of(found)) else {}
     goals = of_note(summary) if "goals" in summary else []
     cbcts = {cbct.get("series"): cbct for cbct in summary.get("cbcts", ())}
-    return page(request, "case", case=found, others=node.others_of(found), summary=summary, goals=goals, cbcts=cbcts)
+    shown: dict[str, Any] = {"summary": summary, "goals": goals, "cbcts": cbcts, "others": node.others_of(found)}
+    unreadable = re.search(r"`release --exclude (\S+)`", found.reason)
+    return page(request, "case", case=found, unreadable=unreadable and unreadable[1], **shown)
 
 
 @router.get("/cases/{case}/{name}.{kind}")
@@ -84,7 +87,7 @@ def viewer(request: Request, case: str, node: Node, series: str = "") -> Respons
     found, rois = node.detail(case), []
     with suppress(Refusal):  # the images are still worth a look
         rois = [roi.name for roi in node.scans_of(found).structures]
-    series = series or (found.scans[-1].series if found.scans else "")
+    series = series or next((scan.series for scan in reversed(found.scans) if not scan.excluded), "")
     return page(request, "viewer", case=found, series=series, rois=rois)
 
 

@@ -34,15 +34,17 @@ class Scans:
     ct: Series | None
     structure_set: Header | None
     others: list[Series]  # CBCTs or phases
-    excluded: set[str]  # the UIDs of series of images, and of other objects
+    excluded: dict[str, str]  # names, by the UIDs of series of images and of other objects
 
     @classmethod
     def of(cls, config: Config, catalog: Catalog, patient_id: str, case_id: str) -> Scans:
         with catalog.transaction() as session:
             theirs = session.scalars(select(Instance).filter_by(patient_id=patient_id)).all()
-        left_out = {row: Header(**row.header).kind for row in theirs if row.excluded and not row.header["damage"]}
-        excluded = {row.series if kind == "CT" else row.uid for row, kind in left_out.items()}
-        rows = as_they_came([row for row in theirs if not row.excluded or left_out.get(row) == "CT"])
+        left_out = {row: Header(**row.header) for row in theirs if row.excluded and not row.header["damage"]}
+        excluded = {h.series if h.kind == "CT" else h.uid: h.name for h in left_out.values()}
+        rows = as_they_came(
+            [row for row in theirs if not row.excluded or (row in left_out and left_out[row].kind == "CT")]
+        )
         found = Collection([row.header_in(catalog.folder) for row in rows], config.cbct_sources)
         anchor = next((c.anchor for c in candidates(found) if case_id_of(patient_id, c) == case_id), "")
         plans = plans_in(found)
@@ -50,11 +52,11 @@ class Scans:
             drawn = next(iter(referenced_sets(found, plan.doses[0])), None)
             return cls(found, plan.ct, drawn, cbcts_of(plan, claims_on_cbcts(found, plans)), excluded)
         phases = next(([*scan.series] for scan in breathing_scans(found) if scan.key == anchor), [])
-        ct = phases[0] if phases else found.series.get(anchor)
+        sets = {series: header for header in found.structure_sets() for series in found.all_series_of(header)}
+        ct = min(phases, key=lambda phase: phase not in sets) if phases else found.series.get(anchor)
         if ct and ct.is_cbct:
             return cls(found, None, None, [ct], excluded)
-        sets = [header for header in found.structure_sets() if ct in found.all_series_of(header)]
-        return cls(found, ct, sets[-1] if sets else None, phases[1:], excluded)
+        return cls(found, ct, sets.get(ct) if ct else None, [phase for phase in phases if phase is not ct], excluded)
 
     @cached_property
     def structures(self) -> list[Structure]:
@@ -80,4 +82,4 @@ class Scans:
         except Refusal as refusal:
             return None, f"nothing. {refusal}"
         matrix[:3, 3] = (end - start) / 2
-        return RigidTransform(matrix, *frames), "its centre alone, which is no match: it has no REG"
+        return RigidTransform(matrix, *frames), "its centre alone, since it has no REG"

@@ -31,6 +31,7 @@ class Release(Given):
     breathing: Technique | None = None
     exclude: list[str] = Field([], description="UIDs of objects or series to leave out, such as a fraction's CBCT.")
     include: list[str] = Field([], description="Undoes `exclude`.")
+    clear: bool = Field(False, description="Take back the values given, and the risks accepted.")
 
 
 class Amplitude(Given):
@@ -114,7 +115,7 @@ class Breathing(BaseModel):
 class CaseDetail(Case):
     planning_ct: str | None
     scans: list[Scan] = Field(description="A course's CBCTs, or a 4DCT's phases.")
-    left_out: list[str] = Field(description="UIDs of the patient's other objects and series that are excluded.")
+    left_out: dict[str, str] = Field(description="The patient's other objects and series that are excluded, by UID.")
     breathing: Breathing = Field(description="As set for the patient.")
     given: dict[str, Any] = Field(description="Settings that were given to this case.")
     destinations: list[str]

@@ -3,9 +3,14 @@
 
 const REFRESH_MS = 1500;
 const LISTS = ["exclude", "include"];
-// Only the result that this page first offered is approved: a newer one has not been read.
-let firstOffered = document.querySelector("input[name=result]")?.value;
 let hiding;
+
+// An approval is of the result whose report this tab last opened or, failing that, which it first offered.
+function seenResult() {
+  const offered = document.querySelector("input[name=result]")?.value;
+  if (offered && !sessionStorage.getItem(location.pathname)) sessionStorage.setItem(location.pathname, offered);
+  return sessionStorage.getItem(location.pathname);
+}
 
 function say(words, level) {
   const outcome = document.getElementById("outcome");
@@ -20,7 +25,6 @@ function valuesOf(form) {
     if (!name || !value.trim()) continue;
     values[name] = type === "number" ? Number(value) : LISTS.includes(name) ? [value.trim()] : value;
   }
-  if (values.result) values.result = firstOffered;
   return values;
 }
 
@@ -34,6 +38,7 @@ async function submit(form) {
   const file = form.querySelector("input[type=file]")?.files[0];
   const values = valuesOf(form);
   if ("needsAValue" in form.dataset && !Object.keys(values).length) return say("Give a value first.", "caution");
+  if (values.result && values.result !== seenResult()) return say("There is a newer result. Open its report first.", "alert");
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   const response = await fetch(form.dataset.api, {
     method: form.dataset.method ?? "POST",
@@ -45,8 +50,8 @@ async function submit(form) {
   });
   const answer = await response.json();
   if (form.dataset.then && (response.ok || form.dataset.then === "/login")) return location.assign(addressAfter(form));
-  if (!response.ok) return say(answer.detail + (values.result ? " Reload this page." : ""), "alert");
-  if (values.result) firstOffered = undefined;
+  if (!response.ok) return say(answer.detail, "alert");
+  if (values.result) sessionStorage.removeItem(location.pathname);
   say(answer.message, "clear");
   form.reset();
   await refresh();
@@ -55,7 +60,7 @@ async function submit(form) {
 async function refresh() {
   const response = await fetch(location.href).catch(() => null);
   if (response?.redirected) return location.assign(response.url); // the login has ended
-  if (response?.status === 404) return location.assign("/"); // the case has
+  if (response?.status === 404) return location.reload(); // the case has, as its page will say
   document.getElementById("offline").hidden = Boolean(response?.ok);
   if (!response?.ok) return;
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -63,7 +68,8 @@ async function refresh() {
     const now = fresh.getElementById(part.id);
     if (now && now.innerHTML !== part.innerHTML) part.replaceChildren(...now.childNodes);
   }
-  firstOffered ??= document.querySelector("input[name=result]")?.value;
+  document.querySelector("meta[name=csrf-token]").content = fresh.querySelector("meta[name=csrf-token]").content;
+  seenResult();
 }
 
 async function follow() {
@@ -79,4 +85,10 @@ document.addEventListener("submit", (event) => {
   event.preventDefault();
   submit(event.target).catch(() => say("The node did not answer. Check whether it was done.", "alert"));
 });
+for (const kind of ["click", "auxclick", "contextmenu"]) {
+  document.addEventListener(kind, ({ target }) => {
+    if (target.dataset?.result) sessionStorage.setItem(location.pathname, target.dataset.result);
+  });
+}
+seenResult();
 if (document.querySelector("[data-live]")) setTimeout(follow, REFRESH_MS);

@@ -43,6 +43,7 @@ async function fetchSlice() {
   const asked = { plane: given.plane.value, index: wanted, series: scan.value, roi: given.roi.value, deformed };
   const query = new URLSearchParams(Object.entries(asked).filter(([, value]) => value !== undefined && value !== ""));
   const response = await fetch(`${form.dataset.source}?${query}`);
+  if (response.status === 401) return location.reload(); // which leads to the login
   const answer = await response.json();
   if (!response.ok) throw new Error(answer.detail);
   slice = { ...answer, ct: decoded(answer.ct), scan: decoded(answer.scan) };
