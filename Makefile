@@ -27,6 +27,7 @@ benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.motion_regions
 	$(BIN)/python -m benchmarks.breathing_courses
 	$(BIN)/python -m benchmarks.calibration
+	$(BIN)/python -m benchmarks.alerts
 	$(BIN)/python -m benchmarks.samplers
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.load

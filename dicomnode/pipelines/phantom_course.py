@@ -48,7 +48,8 @@ def write_course(folder: Path) -> None:
     )
     corners = np.array([[-170, -125, -150], [170, 135, 130]])
     grid = Grid.covering(corners[0], corners[1], [2.5, 2.5, 4.0], patient.FrameOfReferenceUID)
-    ct = save_series(Volume(phantom.hounsfield(grid.points()), grid), patient, folder / "ct", "Planning CT")
+    image = Volume(phantom.hounsfield(grid.points()), grid)
+    ct = save_series(image, patient, folder / "ct", "Planning CT", SeriesDate=patient.StudyDate)
     structures = [
         Structure(name, grid.frame, kind=KINDS.get(name, "ORGAN")).outlining(Volume(depth, grid), 0.0)
         for name, depth in phantom.organs(grid.points()).items()

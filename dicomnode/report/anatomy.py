@@ -130,6 +130,8 @@ def strip(
     for view, each in zip(views, panels, strict=True):
         where = f"{'xyz'[CUTS[view.plane]]} = {view.position_mm:z.0f} mm"
         words = f"{view.plane.capitalize()}, {where}{title}"
+        if _font(14).getlength(words) > each.width:
+            words = view.plane.capitalize()[: max(each.width // 9, 1)]
         ImageDraw.Draw(image).text((x, 2), words, "black", _font(14))
         image.paste(each, (x, TITLE))
         x += each.width + GAP
