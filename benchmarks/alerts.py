@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from dicomnode import api
 from dicomnode.pipelines.accumulate import accumulate
 from dicomnode.pipelines.cases import only_case
 from dicomnode.pipelines.fraction_store import FractionStore
+from dicomnode.pipelines.outlook import JUDGED, outlook
 from dicomnode.pipelines.settings import Settings
 from dicomnode.report.folder import write_result
 from tests.builders import collect
@@ -20,11 +22,19 @@ COURSES = {
 }
 
 
+def scored(rows: list[dict[str, Any]], true: dict[str, Any]) -> list[str]:
+    values = np.array([true[row["roi"]]["metrics"][row["metric"]] for row in rows])
+    limits, low, high, verdicts = (np.array([row[key] for row in rows]) for key in ("limit", "low", "high", "verdict"))
+    beyond = np.where(["<" in row["goal"] for row in rows], values > limits, values < limits)
+    counts = (
+        ", ".join(str((verdicts[truly] == verdict).sum()) for verdict in JUDGED[::-1]) for truly in (beyond, ~beyond)
+    )
+    return [f"{((low <= values) & (values <= high)).sum()} of {len(rows)}", *counts]
+
+
 def main() -> None:
     store = FractionStore(CACHE / "alert_fractions")
-    print(
-        "| Course | After | Alert | Intervals hold | Truly beyond: missed, at risk, met | Truly within | Brier | MB |"
-    )
+    print("| Course | After | Tolerance | Intervals hold | Truly beyond: missed, at risk, met | Truly within | MB |")
     for name, (options, stages) in COURSES.items():
         course = simulated_course(*options)
         planning = [path for path in (course / "input").iterdir() if not path.name.startswith("fraction")]
@@ -37,20 +47,11 @@ def main() -> None:
             with tempfile.TemporaryDirectory(dir=CACHE) as folder:
                 write_result(result, Path(folder))
                 sizes = [f"{Path(folder, f'report.{kind}').stat().st_size / 1e6:.1f}" for kind in ("html", "pdf")]
-            rows = result.summary["tolerances"]
-            values = np.array([true[row["roi"]]["metrics"][row["metric"]] for row in rows])
-            limits, low, high, odds = (
-                np.array([r[k] for r in rows]) for k in ("limit", "low", "high", "probability_missed")
-            )
-            beyond = np.where(["<" in row["goal"] for row in rows], values > limits, values < limits)
-            verdicts = np.array([row["verdict"] for row in rows])
-            counts = [
-                ", ".join(str((verdicts[truly] == verdict).sum()) for verdict in ("missed", "at risk", "met"))
-                for truly in (beyond, ~beyond)
-            ]
-            held = f"{((low <= values) & (values <= high)).sum()} of {len(rows)}"
-            cells = name, done, result.summary["alert"]["raised"], held, *counts, f"{((odds - beyond) ** 2).mean():.3f}"
-            print("|", " | ".join(map(str, (*cells, ", ".join(sizes)))), "|", flush=True)
+            highest_gy = float(result.planned.values.max()) * 35 / done
+            for percent in (5, 2):
+                about = result.structures, result.course.outcomes, None, highest_gy
+                rows = outlook([], *about, Settings(tolerance_percent=percent))["tolerances"]
+                print("|", " | ".join([name, str(done), f"{percent}%", *scored(rows, true), ", ".join(sizes)]), "|")
 
 
 if __name__ == "__main__":

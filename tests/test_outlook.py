@@ -53,6 +53,17 @@ def test_the_alert_is_raised_from_the_stated_probability(percent, level):
     assert judged(["Spot Dmean < 62.4"], alert_percent=percent)["alert"]["level"] == level
 
 
+def test_the_spread_of_the_days_to_come_is_a_risk_and_no_alert():
+    accumulation, variation, _ = course((0,), 0.1, planned=5, gray=lambda x: 60 + 0.02 * x**2)
+    regions = [Region.of(SPOT, accumulation.plan)]
+    (outcome,) = follow_course(accumulation, variation, regions, [3.0], torch.Generator()).outcomes
+    projected, drawn = outcome.bands["projected"].likely.mean_gy, outcome.bands["projected"].sampled("Dmean")
+    limit = np.percentile(drawn, 25)
+    assert projected < limit
+    (row,) = outlook([goal(f"Spot Dmean < {limit}")], [SPOT], [outcome], None, 60.0, Settings())["goals"]
+    assert (row["verdict"], row["probability_missed"]) == ("at risk", pytest.approx(0.75, abs=0.01))
+
+
 def test_a_goal_that_holds_so_far_is_judged_with_the_fractions_to_come():
     so_far, to_come = (judged(["Spot Dmean < 62.5"], deviation_mm=0.1, planned=count) for count in (None, 5))
     assert (so_far["goals"][0]["verdict"], to_come["goals"][0]["verdict"]) == ("met", "at risk")

@@ -152,7 +152,7 @@ def accumulate(
             followed.outcomes,
             *scale,
             settings,
-            [*dose_notes.cautions(course, cbcts, bool(on_scale))],
+            [*dose_notes.cautions(course, schedule, cbcts, bool(on_scale))],
         ),
         "fractions": {"planned": schedule.planned, "delivered": schedule.delivered, "imaged": len(course.images)},
         "prescription_gy": asked.prescription_gy,

@@ -15,6 +15,7 @@ from dicomnode.pipelines.settings import Settings
 
 USUAL_CHANGE = 0.05  # between a recalculated dose and the planned, where that is high
 MAY_HOLD_MOTION = re.compile(r"^(i[gc]?tv|ptv)|^[gc]tv.*(4d|mip)", re.IGNORECASE)
+ENOUGH_CBCTS = 3
 LEAST_SAMPLES = 39  # whose least and greatest hold 95%
 
 
@@ -52,12 +53,16 @@ def concerns(cbct: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def cautions(course: Course, cbcts: Sequence[dict[str, Any]], scale_in_doubt: bool) -> Iterator[str]:
+def cautions(
+    course: Course, schedule: Schedule, cbcts: Sequence[dict[str, Any]], scale_in_doubt: bool
+) -> Iterator[str]:
     """Short enough to follow the verdict."""
     if unmatched := sum(not image.positioned for image in course.images):
         yield f"CBCTs without a REG, whose setup error is not seen: {unmatched}."
     if doubtful := sum(bool(concerns(cbct)) for cbct in cbcts):
         yield f"Registrations that miss a check: {doubtful}."
+    if len(cbcts) < min(ENOUGH_CBCTS, schedule.planned):
+        yield f"With fewer than {ENOUGH_CBCTS} CBCTs, one day's anatomy may be taken for the rule."
     if scale_in_doubt:
         yield "The planned dose's scale is in doubt."
 

@@ -67,14 +67,16 @@ def outlook(
         odds = _odds(goal, found.bands["projected"], found.region.coverage, prescription_gy) if found else None
         rows.append(_row(goal, row["roi"], found, odds, alert_from, row["verdict"], row["reason"]))
 
-    rule, deviations = f"An alert is raised from a probability of {settings.alert_percent}%.", []
+    also = ", if the projection misses too" * (alert_from >= 0.5)
+    rule, deviations = f"An alert is raised from a probability of {settings.alert_percent}%{also}.", []
     if not any(row["verdict"] in JUDGED for row in rows):
         tolerance_gy = settings.tolerance_percent / 100 * (prescription_gy or highest_gy)
         if (roles := _roles(outcomes)) and not any(roles.values()):
             cautions = [*cautions, "No ROI is known as a target, so a loss of dose is not judged."]
         for goal, outcome in _tolerances(roles, tolerance_gy):
             odds = _odds(goal, outcome.bands["projected"], 1.0, None)
-            deviations.append(_row(goal, outcome.region.structure.name, outcome, odds, alert_from))
+            likely = "met" if goal.holds(outcome.bands["projected"].likely.metric(goal.metric) or 0) else "missed"
+            deviations.append(_row(goal, outcome.region.structure.name, outcome, odds, alert_from, likely))
         rule = (
             f"{'No goal of the protocol can be judged' if goals else 'There is no protocol'}, so the projected course "
             f"is held against the plan. The tolerance is {tolerance_gy:.1f} Gy, which is "
@@ -111,14 +113,15 @@ def _row(
     outcome: Outcome | None,
     odds: Odds | None,
     alert_from: float,
-    likely_verdict: str = "met",
+    likely_verdict: str,
     reason: str = "",
 ) -> Row:
     values: Mapping[str, float | None] = {}
     verdict, probability, in_plan = "unknown" if roi else "unmatched", None, False
     if outcome and odds:
         (least, most, in_plan), values = odds, outcome.bands["projected"].metric(goal.metric.name)
-        if least >= alert_from:
+        # The spread of unseen days alone raises a hot spot. That is a risk, but no sign that the anatomy has changed.
+        if least >= alert_from and (likely_verdict == "missed" or alert_from < 0.5):
             verdict = "missed"
         elif least >= AT_RISK or likely_verdict == "missed":
             verdict = "at risk"
