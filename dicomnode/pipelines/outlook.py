@@ -130,10 +130,11 @@ def _row(
         probability = None if verdict == "unknown" else most if verdict == "met" else least
         is_whole = outcome.region.coverage >= WHOLE
         remarks = {
-            reason: True,
+            reason.replace("the value is", "the projection is"): True,
             "The values shown are of the part in the grid.": not is_whole,
             "The probability is a lower bound.": most > least and verdict in ("missed", "at risk"),
             "The plan itself misses it.": in_plan,
+            "The projection meets it, so there is no alert.": verdict == "at risk" and least >= alert_from,
             "The projection misses it.": verdict == "at risk" and likely_verdict == "missed" and not in_plan,
         }
         reason = " ".join(words for words, holds in remarks.items() if holds).strip()

@@ -103,7 +103,7 @@ def _flowables(block: Block) -> Iterator[platypus.Flowable]:
             cell = platypus.Paragraph(_marked(text), BODY)
             yield platypus.Table([[cell]], [PAGE], style=style, spaceAfter=3, splitInRow=1)
         case Heading(text, level):
-            yield platypus.CondPageBreak(230 * (level > 1))  # room for a picture below it
+            yield platypus.CondPageBreak((0, 230, 330)[level - 1])  # room for what belongs to it
             yield platypus.Paragraph(_marked(text), HEADINGS[level])
         case Paragraph(text, small):
             yield platypus.Paragraph(_marked(text), SMALL if small else BODY)
