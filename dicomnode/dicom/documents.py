@@ -11,8 +11,17 @@ from pydicom import Dataset, uid
 
 from dicomnode import __version__
 from dicomnode.dicom.encoding import parse
-from dicomnode.dicom.header import MANUFACTURER, Header
-from dicomnode.dicom.writing import ALWAYS, decimals, fingerprint, fit_character_set, item, new_object
+from dicomnode.dicom.header import Header
+from dicomnode.dicom.writing import (
+    NO_PATIENT,
+    PLACEHOLDERS,
+    decimals,
+    fingerprint,
+    fit_character_set,
+    item,
+    new_object,
+    take_over,
+)
 
 SCHEME = "99DICOMNODE"
 UNITS = {"Gy": "Gy", "cGy": "cGy", "%": "%", "cc": "cm3", "fractions": "{fractions}"}  # in UCUM
@@ -62,28 +71,17 @@ def write_sr(
 
     dataset = _in_the_study(like, uid.ComprehensiveSRStorage, "SR", key, label, series_number)
     fit_character_set(dataset, root.texts())
-    empty = dict.fromkeys(keyword for keyword in ALWAYS if not keyword.endswith("UID"))
     sources = [
         item(
-            **empty, SOPClassUID=h.sop_class, SOPInstanceUID=h.uid, SeriesInstanceUID=h.series, StudyInstanceUID=h.study
+            **NO_PATIENT,
+            SOPClassUID=h.sop_class,
+            SOPInstanceUID=h.uid,
+            SeriesInstanceUID=h.series,
+            StudyInstanceUID=h.study,
         )
         for h in evidence
     ]
-    document = hd.sr.ComprehensiveSR(
-        sources,
-        _content(root, None),
-        # `new_object` gives the real ones.
-        series_instance_uid="1.2",
-        series_number=1,
-        sop_instance_uid="1.2",
-        instance_number=1,
-        manufacturer=MANUFACTURER,
-        is_complete=True,
-    )
-    for element in document:
-        stamped = element.keyword.startswith(("InstanceCreation", "ContributingEquipment", "SpecificCharacterSet"))
-        if element.tag not in dataset and not stamped:
-            dataset.add(element)
+    take_over(dataset, hd.sr.ComprehensiveSR(sources, _content(root, None), is_complete=True, **PLACEHOLDERS))
     scheme = item(CodingSchemeDesignator=SCHEME, CodingSchemeName="dicomnode", CodingSchemeVersion=__version__)
     dataset.update(item(ContentDate=when[:8], ContentTime=when[8:], CodingSchemeIdentificationSequence=[scheme]))
     return dataset

@@ -14,7 +14,8 @@ from dicomnode.dicom.header import MANUFACTURER
 from dicomnode.dicom.rtstruct import unique_names
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.writing import (
-    ALWAYS,
+    NO_PATIENT,
+    PLACEHOLDERS,
     add_instance_references,
     decimals,
     derived_uid,
@@ -22,13 +23,13 @@ from dicomnode.dicom.writing import (
     item,
     new_object,
     reference,
+    take_over,
 )
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
 CERTAIN = 255  # the stored value of a probability of 1
 STAND_IN = "1.2."  # with its index, the UID of a slice while highdicom has it: frames share their real one
-TIME_STAMPED = "InstanceCreationDate", "InstanceCreationTime", "ContributingEquipmentSequence"
 ANATOMY = "91723000", "SCT", "Anatomical Structure"
 TARGET = "130041", "DCM", "RT Target"
 CALCULATION = "130042", "DCM", "RT Dose Calculation Structure"
@@ -64,9 +65,7 @@ def write_probabilities(
     dataset = new_object(like, uid.SegmentationStorage, "SEG", key, label, series_number)
     fit_character_set(dataset, (structure.name for structure in structures))
     present = np.array([[index in own for own in frames] for index in range(len(series.images))])
-    for element in _outline(structures, present, series):
-        if element.tag not in dataset and element.keyword not in TIME_STAMPED:
-            dataset.add(element)
+    take_over(dataset, _outline(structures, present, series))
     for entry in (*dataset.DimensionOrganizationSequence, *dataset.DimensionIndexSequence):
         entry.DimensionOrganizationUID = derived_uid(key, "SEG", "dimensions")
 
@@ -165,12 +164,7 @@ def _outline(structures: Sequence[Structure], present: np.ndarray, series: Serie
         fractional_type="PROBABILITY",
         max_fractional_value=CERTAIN,
         content_label="PROBABILITY",
-        # `new_object` gives the real ones.
-        series_instance_uid="1.2",
-        series_number=1,
-        sop_instance_uid="1.2",
-        instance_number=1,
-        manufacturer=MANUFACTURER,
+        **PLACEHOLDERS,
         manufacturer_model_name=MANUFACTURER,
         software_versions=__version__,
         device_serial_number="0",
@@ -186,10 +180,9 @@ def _as_label(name: str) -> str:
 def _stand_ins(series: Series) -> list[Dataset]:
     """The slices' geometry alone, since highdicom rejects much that real images have or lack."""
     layout, (thickness,) = layout_of(series), decimals(np.median(np.diff(series.z)).round(3))
-    empty = dict.fromkeys(keyword for keyword in ALWAYS if not keyword.endswith("UID"))
     return [
         item(
-            **empty,
+            **NO_PATIENT,
             SOPClassUID=uid.CTImageStorage,
             SOPInstanceUID=f"{STAND_IN}{index}",
             Modality="CT",

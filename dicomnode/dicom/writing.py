@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, MutableSequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,6 +48,16 @@ EXTRA_SERIES = {
     "eqd2": ("eqd2", 5014),
     "bed": ("bed", 5016),
 }
+# For an object that highdicom builds and `take_over` empties into one of ours, which has the real values.
+PLACEHOLDERS: dict[str, Any] = {
+    "series_instance_uid": "1.2",
+    "series_number": 1,
+    "sop_instance_uid": "1.2",
+    "instance_number": 1,
+    "manufacturer": MANUFACTURER,
+}
+NO_PATIENT = dict.fromkeys(keyword for keyword in ALWAYS if not keyword.endswith("UID"))  # for its sources
+NOT_TAKEN_OVER = "InstanceCreationDate", "InstanceCreationTime", "ContributingEquipmentSequence", "SpecificCharacterSet"
 
 
 def fingerprint(*parts: object) -> str:
@@ -130,6 +141,13 @@ def new_object(
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     return dataset
+
+
+def take_over(dataset: Dataset, built: Dataset) -> None:
+    """What highdicom has built and `new_object` lacks. Without time stamps, so that a retry gives the same bytes."""
+    for element in built:
+        if element.tag not in dataset and element.keyword not in NOT_TAKEN_OVER:
+            dataset.add(element)
 
 
 def _copied(source: Dataset, keyword: str) -> object:

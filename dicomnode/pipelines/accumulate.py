@@ -54,7 +54,6 @@ MOST_SAMPLED_DVHS = 80_000  # ROIs times samples
 
 @dataclass(frozen=True, eq=False)
 class DeliveredDose(Result):
-    ct: Volume
     planned: Volume  # scaled to the fractions that are counted
     course: CourseDose
     structures: list[Structure]
@@ -169,7 +168,7 @@ def accumulate(
     planned = Volume(accumulation.per_fraction.values * schedule.total, plan.grid)
     shown = structures, maps.views(planned, followed.dose, followed.spread), [fraction.views for fraction in fractions]
     progress("Writing the report", 0.92)
-    return DeliveredDose(summary, course.ct.first, objects, None, reference.image, planned, followed, *shown)
+    return DeliveredDose(summary, course.ct.first, objects, None, planned, followed, *shown)
 
 
 def register_ahead(

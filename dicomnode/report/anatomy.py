@@ -118,15 +118,14 @@ def strip(
     strokes: Sequence[Stroke] = (),
     wash: Wash | None = None,
     title: str = "",
-    width: int = WIDTH,
 ) -> Image.Image:
     """Side by side, at one scale."""
     tall_mm, wide_mm = np.array([np.multiply(view.layers["image"].shape, view.step_mm) for view in views]).T
-    room = width - GAP * (len(views) - 1) - (BAR + GAP) * bool(wash)
+    room = WIDTH - GAP * (len(views) - 1) - (BAR + GAP) * bool(wash)
     scale = min(room / wide_mm.sum(), TALLEST / tall_mm.max())
     panels = [panel(view, each, scale, strokes) for view, each in zip(views, pixels, strict=True)]
     height = max(TITLE + max(each.height for each in panels), 260 * bool(wash))
-    image, x = Image.new("RGB", (width, height), "white"), 0
+    image, x = Image.new("RGB", (WIDTH, height), "white"), 0
     for view, each in zip(views, panels, strict=True):
         where = f"{'xyz'[CUTS[view.plane]]} = {view.position_mm:z.0f} mm"
         words = f"{view.plane.capitalize()}, {where}{title}"
@@ -136,7 +135,7 @@ def strip(
         image.paste(each, (x, TITLE))
         x += each.width + GAP
     if wash:
-        image.paste(wash.bar(height), (min(x, width - BAR), 0))
+        image.paste(wash.bar(height), (min(x, WIDTH - BAR), 0))
     return image
 
 

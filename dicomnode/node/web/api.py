@@ -17,12 +17,11 @@ from dicomnode.node.web import schemas
 from dicomnode.node.web.access import NO_SCRIPT
 from dicomnode.node.web.board import FILES, Board
 from dicomnode.node.web.schemas import Done
-from dicomnode.node.web.slices import registrations
 from dicomnode.pipelines.staging import PARTIAL
 from dicomnode.pipelines.typed import as_text
 
 AGAIN = Done(message="The node will look at this case again.")
-EARLIER = b'<p class="banner caution notice"><strong>An earlier result: the case has changed since.</strong></p>'
+EARLIER = b'<p class="banner caution"><strong>An earlier result: the case has changed since.</strong></p>'
 TRACE = {"requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}}
 
 
@@ -129,7 +128,7 @@ def cut_slice(
 ) -> schemas.Slice:
     """A plane of the planning CT, and a scan in the same plane."""
     found = node.case(case)
-    registration = registrations(node.result_of(found)).get(series or "") if deformed else None
+    registration = node.registrations_of(found).get(series or "") if deformed else None
     if deformed and registration is None:
         raise Refusal("The latest result has no registration of this scan.")
     return node.slicer.cut(node.scans_of(found), plane, index, series, registration, roi)

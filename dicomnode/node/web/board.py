@@ -1,8 +1,10 @@
 """What the pages and the API show of a node."""
 
+import json
 import time
 import unicodedata
 from collections import Counter
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +21,7 @@ from dicomnode.node.monitoring import Monitor
 from dicomnode.node.tables import STORED, Delivery, Event, Instance, Patient
 from dicomnode.node.web.scans import Scans
 from dicomnode.node.web.schemas import Breathing, Case, CaseDetail, Cases, Destination, Health, Scan
-from dicomnode.node.web.slices import Slicer, registrations
+from dicomnode.node.web.slices import Slicer
 
 FILES = ("report.html", "report.pdf", "summary.json", "dvh.csv")
 NEEDS_SOMEONE = ("held", "failed", "refused", "unapproved")
@@ -72,6 +74,19 @@ class Board:
     def result_of(self, case: Case) -> Path | None:
         return self.catalog.result_of(case.latest_result.id) if case.latest_result else None
 
+    def summary_of(self, case: Case) -> dict[str, Any]:
+        """Of the latest result. An open page asks every few seconds, so it is parsed once."""
+        with suppress(FileNotFoundError):
+            if result := self.result_of(case):
+                return _parsed(file := result / "summary.json", file.stat().st_mtime_ns)
+        return {}
+
+    def registrations_of(self, case: Case) -> dict[str, Path]:
+        """Our deformable REG of each CBCT, by its series."""
+        result, cbcts = self.result_of(case), self.summary_of(case).get("cbcts", ())
+        files = {path.stem: path for path in result.glob("dicom/REG_*/*.dcm")} if result else {}
+        return {c["series"]: files[uid] for c in cbcts if "series" in c and (uid := c["registration_uid"]) in files}
+
     def scans_of(self, case: Case) -> Scans:
         with self.catalog.transaction() as session:
             changes = session.scalar(select(Patient.changes).filter_by(id=case.patient_id))
@@ -90,7 +105,7 @@ class Board:
         if not case.patient_id:  # the others may be anyone's
             events = [e for e in events if (e.details.get("case") or e.details.get("job") or "").startswith(case.id)]
         return CaseDetail(
-            **dict(case) | self._images(case, result),
+            **dict(case) | self._images(case),
             breathing=Breathing(
                 diaphragm_mm=amplitude.diaphragm_mm,
                 surface_mm=amplitude.surface_mm,
@@ -104,10 +119,10 @@ class Board:
             history=[{"time": _when(e.at), "action": e.action, "party": e.party} | e.details for e in events],
         )
 
-    def _images(self, case: Case, result: Path | None) -> dict[str, Any]:
+    def _images(self, case: Case) -> dict[str, Any]:
         if case.state == "failed" and not case.pipeline:  # the review could not link them either
             return {"planning_ct": None, "scans": [], "left_out": {}}
-        scans, registered = self.scans_of(case), registrations(result)
+        scans, registered = self.scans_of(case), self.registrations_of(case)
         listed = [
             Scan(
                 series=series.uid,
@@ -156,6 +171,11 @@ class Board:
                 "destinations": destinations,
             }
         )
+
+
+@lru_cache(4)
+def _parsed(file: Path, modified_ns: int) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes()))
 
 
 def _has_alert(case: Case) -> bool:

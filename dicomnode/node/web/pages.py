@@ -1,6 +1,5 @@
 """The pages. They only show: their forms call the API."""
 
-import json
 import re
 from contextlib import suppress
 from functools import cache
@@ -66,9 +65,8 @@ def cases(
 
 @router.get("/cases/{case}")
 def one_case(request: Request, case: str, node: Node) -> Response:
-    found, summary = node.detail(case), dict[str, Any]()
-    with suppress(FileNotFoundError):
-        summary = json.loads((result / "summary.json").read_bytes()) if (result := node.result_of(found)) else {}
+    found = node.detail(case)
+    summary = node.summary_of(found)
     goals = of_note(summary) if "goals" in summary else []
     cbcts = {cbct.get("series"): cbct for cbct in summary.get("cbcts", ())}
     shown: dict[str, Any] = {"summary": summary, "goals": goals, "cbcts": cbcts, "others": node.others_of(found)}

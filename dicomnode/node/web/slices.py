@@ -1,10 +1,8 @@
 """The viewer's slices. Windowing and blending are the browser's."""
 
 import base64
-import json
 import threading
 import time
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -20,15 +18,6 @@ from dicomnode.node.web.schemas import Slice
 
 UNKNOWN, MOST_PIXELS = -32768, 640
 IDLE_SECONDS = 300
-
-
-def registrations(result: Path | None) -> dict[str, Path]:
-    """Our deformable REG of each CBCT, by its series."""
-    with suppress(FileNotFoundError):
-        cbcts = json.loads((result / "summary.json").read_bytes()).get("cbcts", ()) if result else ()
-        files = {path.stem: path for path in result.glob("dicom/REG_*/*.dcm")} if result else {}
-        return {c["series"]: files[uid] for c in cbcts if "series" in c and (uid := c["registration_uid"]) in files}
-    return {}
 
 
 class Slicer:
