@@ -7,7 +7,7 @@ from typing import get_args
 
 from benchmarks.carried_motion import HELD_OUT_ANATOMIES
 from benchmarks.running import dicomnode
-from dicomnode.motion.training import Loss
+from dicomnode.choices import Loss
 
 KEYS = "field_error_mm", "mae_hu", "ssim", "lung_volume_variation_percent", "total_variation"
 

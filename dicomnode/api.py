@@ -5,32 +5,45 @@ give a right result. `settings` are the command's options, by their names in a r
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 from dicomnode.dicom.collection import Collection
-from dicomnode.dicom.dose_pairs import Choice, link_pair
 from dicomnode.dicom.inputs import read_inputs
 from dicomnode.errors import Refusal
-from dicomnode.pipelines.breathing_cases import SynthesisCase
-from dicomnode.pipelines.cases import AccumulationCase, only_case
+from dicomnode.pipelines.devices import or_on_the_cpu
 from dicomnode.pipelines.points import read_points
-from dicomnode.pipelines.protocol import read_goals
 from dicomnode.pipelines.result import Result
 from dicomnode.pipelines.settings import Method, Progress, Settings, Training, no_progress
 from dicomnode.pipelines.staging import resumable, staged
-from dicomnode.pipelines.traces import read_trace
 
 __all__ = ["Refusal", "accumulate", "dvh", "evaluate", "register", "synthesize", "train"]
 
 File = str | PathLike[str]
 Inputs = File | Iterable[File]
 Summary = dict[str, Any]
+P = ParamSpec("P")
 
 
+def _with_fallback(command: Callable[P, Summary]) -> Callable[P, Summary]:
+    def again(given: Any) -> Any:
+        return [*given] if isinstance(given, Iterator) else given
+
+    @wraps(command)
+    def run(*arguments: Any, **named: Any) -> Summary:
+        arguments, named = (*map(again, arguments),), {name: again(value) for name, value in named.items()}
+        return or_on_the_cpu(
+            lambda device: command(*arguments, **named | {"device": device}), named.get("device", "auto")
+        )
+
+    return run
+
+
+@_with_fallback
 def synthesize(
     inputs: Inputs,
     out: File,
@@ -41,6 +54,10 @@ def synthesize(
     **settings: Any,
 ) -> Summary:
     """A static CT to a 4DCT, or a measured 4DCT to its motion."""
+    from dicomnode.pipelines.breathing_cases import SynthesisCase
+    from dicomnode.pipelines.cases import only_case
+    from dicomnode.pipelines.traces import read_trace
+
     checked = _settings("synthesize", settings)
     with scratch_folder() as scratch, staged(Path(out)) as folder:
         positions = read_points(Path(points)) if points else None
@@ -52,6 +69,7 @@ def synthesize(
         return _written(synthesize(case, checked, positions, progress, cycle), folder)
 
 
+@_with_fallback
 def accumulate(
     inputs: Inputs,
     out: File,
@@ -65,6 +83,10 @@ def accumulate(
     **settings: Any,
 ) -> Summary:
     """A planning set and its CBCTs to the delivered dose, with the verdict on the plan."""
+    from dicomnode.pipelines.cases import AccumulationCase, only_case
+    from dicomnode.pipelines.protocol import read_goals
+    from dicomnode.pipelines.traces import read_trace
+
     checked = _settings(
         "accumulate", settings | {"accepted": [f"registration:{uid}" for uid in _list(accept_registrations)]}
     )
@@ -78,6 +100,7 @@ def accumulate(
         return _written(accumulate(case, checked, progress=progress, cycle=cycle, goals=protocol), folder)
 
 
+@_with_fallback
 def register(
     fixed: File,
     moving: File,
@@ -100,6 +123,7 @@ def register(
         return _written(register(*sides, checked, positions, progress, method), folder)
 
 
+@_with_fallback
 def dvh(
     inputs: Inputs,
     out: File | None = None,
@@ -112,6 +136,9 @@ def dvh(
     **settings: Any,
 ) -> Summary:
     """A structure set's DVH metrics in a dose."""
+    from dicomnode.dicom.dose_pairs import Choice, link_pair
+    from dicomnode.pipelines.protocol import read_goals
+
     checked, protocol = _settings("dvh", settings), read_goals(Path(goals)) if goals else []
     from dicomnode.pipelines.dvh import histograms
 
@@ -122,6 +149,7 @@ def dvh(
         return _written(result, folder) if folder else result.summary
 
 
+@_with_fallback
 def train(
     inputs: Inputs, out: File, *, cache: File | None = None, progress: Progress = no_progress, **settings: Any
 ) -> Summary:
@@ -137,6 +165,7 @@ def train(
     return summary | {"left_out": left_out}
 
 
+@_with_fallback
 def evaluate(
     inputs: Inputs, out: File, *, landmarks: File | None = None, progress: Progress = no_progress, **settings: Any
 ) -> Summary:

@@ -10,11 +10,12 @@ import pytest
 import safetensors.torch
 import torch
 
+from dicomnode.choices import Loss
 from dicomnode.dicom.phases import measured_scans
 from dicomnode.errors import Refusal
 from dicomnode.motion.augmentation import augmented
 from dicomnode.motion.network import Generator
-from dicomnode.motion.training import Loss, Trainer
+from dicomnode.motion.training import Trainer
 from dicomnode.pipelines import train
 from dicomnode.pipelines.labels import labels_of
 from dicomnode.pipelines.models import load_model, model_bytes

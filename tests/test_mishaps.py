@@ -48,7 +48,7 @@ def child_runs(monkeypatch, code):
     stand_in, popen, children = Runner._compute, subprocess.Popen, []
 
     def instead(command, **options):
-        if "dicomnode.node.compute" in command:
+        if "dicomnode.node.child" in command:
             children.append(command := [sys.executable, "-c", code])
         return popen(command, **options)
 

@@ -12,6 +12,7 @@ from dicomnode import api
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_notes, printable, progress_bar
 from dicomnode.errors import Refusal
+from dicomnode.pipelines.process import tune_for_computing
 from dicomnode.pipelines.settings import DEFAULT_MODEL, PHASE_DESCRIPTION, Method
 
 
@@ -198,6 +199,7 @@ def _alpha_beta(given: str) -> tuple[str, str]:
 
 
 def _run(pipeline: Callable[..., api.Summary], out: Path, **given: Any) -> None:
+    tune_for_computing()
     with progress_bar() as progress:
         summary = pipeline(out, progress=progress, **given)
     print_notes(summary["notes"])

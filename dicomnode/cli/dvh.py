@@ -8,8 +8,7 @@ from typer import Option
 from dicomnode import api
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table, progress_bar
-from dicomnode.pipelines.dose_tables import shown_metrics
-from dicomnode.pipelines.dvh import SHOWN
+from dicomnode.pipelines.process import tune_for_computing
 
 NAMED = "LABEL|UID"
 
@@ -35,6 +34,7 @@ def dvh(
 
     Example: dicomnode dvh rtstruct.dcm rtdose.dcm --metric V20Gy --out dvhs
     """
+    tune_for_computing()
     chosen: dict[str, Any] = {"plan": plan, "structures": structures, "registrations": registration or ()}
     with progress_bar() as progress:
         summary = api.dvh(
@@ -51,6 +51,9 @@ def dvh(
     if json:
         print_json(summary)
         return
+    from dicomnode.pipelines.dose_tables import shown_metrics
+    from dicomnode.pipelines.dvh import SHOWN
+
     _print(summary, shown_metrics(summary, SHOWN))
     if out:
         print(f"Report: {out / 'report.html'}")

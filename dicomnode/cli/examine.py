@@ -5,7 +5,6 @@ from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table
 from dicomnode.dicom.collection import Collection
 from dicomnode.dicom.inputs import read_inputs
-from dicomnode.pipelines import inspection
 from dicomnode.pipelines.settings import Settings
 
 
@@ -14,6 +13,8 @@ def inspect(inputs: options.Inputs, json: options.Json = False, cbct_source: opt
 
     Example: dicomnode inspect export.zip
     """
+    from dicomnode.pipelines import inspection
+
     with scratch_folder() as scratch:
         files = read_inputs(inputs, scratch)
         if all(header.damage and not inspection.only_lacks_attributes(header) for header in files.headers):

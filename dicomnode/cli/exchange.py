@@ -13,10 +13,8 @@ from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_table, printable, progress_bar
 from dicomnode.dicom.inputs import read_inputs
 from dicomnode.errors import Refusal
-from dicomnode.node import operations
 from dicomnode.node.config import Config, load_config, remote_named
 from dicomnode.node.sections import Destination, checked_title
-from dicomnode.node.tables import Job
 
 if TYPE_CHECKING:
     from dicomnode.node.answers import Answer
@@ -105,10 +103,11 @@ def _calling_as(config: Config, title: str | None) -> Config:
 
 
 def _send_case(config: Config, caller: Config, case_id: str, target: Destination | None) -> None:
-    from dicomnode.node import audit
+    from dicomnode.node import audit, operations
     from dicomnode.node.catalog import Catalog
     from dicomnode.node.courier import record_answer
     from dicomnode.node.outbox import files_for
+    from dicomnode.node.tables import Job
 
     catalog = Catalog(config.folder, database=config.database)
     result = operations.result_of(catalog, case_id)

@@ -11,8 +11,6 @@ from typer import Argument, Option
 from dicomnode.cli import options
 from dicomnode.cli.terminal import printable
 from dicomnode.errors import Refusal
-from dicomnode.node.audit import trail
-from dicomnode.node.backup import back_up, restore_from
 from dicomnode.node.config import load_config
 
 
@@ -27,6 +25,8 @@ def audit(
 
     Example: dicomnode audit --patient 123456 --since 2026-03-01
     """
+    from dicomnode.node.audit import trail
+
     for event in trail(
         options.node_at(config, data_dir)[1], patient, since.timestamp() if since and since.year > 1970 else 0
     ):
@@ -44,6 +44,8 @@ def backup(
 
     Example: dicomnode backup /mnt/backup/dicomnode-monday --config dicomnode.toml
     """
+    from dicomnode.node.backup import back_up
+
     os.umask(0o077)
     count, damaged = back_up(options.node_at(config, data_dir)[1], out)
     print(f"Backed up {count} files to {out}.")
@@ -59,6 +61,8 @@ def restore(
 
     Example: dicomnode restore /mnt/backup/dicomnode-monday --config dicomnode.toml
     """
+    from dicomnode.node.backup import restore_from
+
     os.umask(0o077)
     configuration = load_config(config, data_dir=data_dir)
     count, damaged = restore_from(source, configuration.folder, configuration.database)

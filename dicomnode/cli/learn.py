@@ -6,9 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dicomnode import api
+from dicomnode.choices import Loss
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table, progress_bar
-from dicomnode.motion.training import Loss
+from dicomnode.pipelines.process import tune_for_computing
 from dicomnode.pipelines.settings import DEFAULT_MODEL, Amplitude
 
 Scans = Annotated[list[Path], Argument(metavar="INPUT...", help="Measured 4DCTs: DICOM files, folders and zip files.")]
@@ -48,6 +49,7 @@ def train(
         "width": width,
         "held_out": sorted({patient.strip() for patient in held_out or ()}),
     }
+    tune_for_computing()
     with progress_bar(logged=True) as progress:
         summary = api.train(inputs, out, cache=cache, progress=progress, device=device, seed=seed, **settings)
     from dicomnode.pipelines.train import MODEL
@@ -77,6 +79,7 @@ def evaluate(
     Example: dicomnode evaluate 4dct/ --model model/model.safetensors --out scores
     """
     settings: dict[str, Any] = {"model": model, "diaphragm_mm": diaphragm_mm, "device": device, "seed": seed}
+    tune_for_computing()
     with progress_bar() as progress:
         summary = api.evaluate(inputs, out, landmarks=landmarks, progress=progress, **settings)
     from dicomnode.pipelines.evaluate import rows_of

@@ -1,11 +1,13 @@
-"""The entry point. Exit status: 0 done, 2 refused with one message, 1 for a fault of ours."""
+"""The entry point. Exit status: 0 done, 2 refused with one message, 1 for a fault of ours.
+
+Each command imports what it alone needs, so that the others start without torch or the database.
+"""
 
 import signal
 import sys
 from typing import Annotated
 
 import typer
-from sqlalchemy.exc import DatabaseError, OperationalError
 
 from dicomnode import __version__
 from dicomnode.cli import compute, dvh, examine, exchange, keep, learn, operate, run
@@ -62,8 +64,10 @@ def main() -> None:
     except Refusal as refusal:
         print(f"dicomnode: {printable(str(refusal))}", file=sys.stderr)
         sys.exit(2)
-    except DatabaseError as error:
-        if type(error) not in (DatabaseError, OperationalError):  # the others are faults of ours
+    except Exception as error:
+        from sqlalchemy.exc import DatabaseError, OperationalError
+
+        if not isinstance(error, DatabaseError) or type(error) not in (DatabaseError, OperationalError):
             raise
         cause = printable(str(error.orig).partition("\n")[0].rstrip("."))
         print(f"dicomnode: The catalog or the job queue cannot be used: {cause}. Check its disk.", file=sys.stderr)

@@ -9,8 +9,7 @@ from typer import Argument, Option
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_table, printable
 from dicomnode.errors import Refusal
-from dicomnode.node import audit, operations, overview, tokens
-from dicomnode.node.health import examine
+from dicomnode.node import tokens
 
 
 def status(config: options.ConfigFile = None, data_dir: options.DataDir = None, json: options.Json = False) -> None:
@@ -18,6 +17,9 @@ def status(config: options.ConfigFile = None, data_dir: options.DataDir = None, 
 
     Example: dicomnode status --config dicomnode.toml
     """
+    from dicomnode.node import overview
+    from dicomnode.node.health import examine
+
     configuration, catalog = options.node_at(config, data_dir)
     found = overview.status(catalog)
     health = examine(configuration, catalog, Counter(case["state"] for case in found["cases"]))
@@ -62,6 +64,8 @@ def release(
 
     Example: dicomnode release 3f9a1c27b0de --fractions 35
     """
+    from dicomnode.node import operations
+
     values: dict[str, Any] = {
         "fractions": fractions,
         "delivered": delivered,
@@ -86,6 +90,8 @@ def set_amplitude(
 
     Example: dicomnode set-amplitude 123456 --diaphragm-mm 12
     """
+    from dicomnode.node import operations
+
     if [diaphragm_mm is not None, surface_mm is not None, clear].count(True) != 1:
         raise Refusal("Give one of --diaphragm-mm, --surface-mm and --clear.")
     _say_if_known(operations.set_amplitude(options.node_at(config, data_dir)[1], patient_id, diaphragm_mm, surface_mm))
@@ -102,6 +108,8 @@ def set_trace(
 
     Example: dicomnode set-trace 123456 trace.vxp
     """
+    from dicomnode.node import operations
+
     if clear == bool(file):
         raise Refusal("Give either a trace or --clear.")
     _say_if_known(operations.set_trace(options.node_at(config, data_dir)[1], patient_id, file))
@@ -119,6 +127,8 @@ def retry(case: options.CaseId, config: options.ConfigFile = None, data_dir: opt
 
     Example: dicomnode retry 3f9a1c27b0de
     """
+    from dicomnode.node import operations
+
     operations.retry(options.node_at(config, data_dir)[1], case)
     print(f"The node will look at case {case} again.")
 
@@ -132,6 +142,8 @@ def approve(
 
     Example: dicomnode approve 3f9a1c27b0de-71c0e55a9b24
     """
+    from dicomnode.node import operations
+
     operations.approve(options.node_at(config, data_dir)[1], result.name)
     print("The result is approved.")
 
@@ -149,6 +161,8 @@ def token(
 
     Example: dicomnode token physics
     """
+    from dicomnode.node import audit
+
     if renew and revoke:
         raise Refusal("Give --renew or --revoke, and not both.")
     catalog, is_new = options.node_at(config, data_dir)[1], False

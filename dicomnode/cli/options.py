@@ -1,15 +1,17 @@
 """Arguments and options that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from dicomnode.choices import Sampler
 from dicomnode.dicom.motion_management import Technique
-from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config, load_config
 from dicomnode.pipelines.settings import Device, InputState, Similarity
-from dicomnode.registration.samplers import Sampler
+
+if TYPE_CHECKING:
+    from dicomnode.node.catalog import Catalog
 
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="DICOM files, folders and zip files, in any order.")]
 Out = Annotated[Path, Option(metavar="DIR", help="A new folder for dicom/, summary.json and report.html.")]
@@ -71,6 +73,8 @@ PatientId = Annotated[str, Argument(metavar="PATIENT_ID", help="Exactly as in th
 CaseId = Annotated[str, Argument(metavar="CASE", help="As `status` lists it.")]
 
 
-def node_at(config: Path | None, data_dir: Path | None) -> tuple[Config, Catalog]:
+def node_at(config: Path | None, data_dir: Path | None) -> tuple[Config, "Catalog"]:
+    from dicomnode.node.catalog import Catalog
+
     configuration = load_config(config, data_dir=data_dir)
     return configuration, Catalog(configuration.folder, database=configuration.database)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
+from dicomnode.geometry.distances import distance_to, nearest_in
 from dicomnode.geometry.sampling import refine
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
@@ -41,8 +42,8 @@ class Cloud:
         """
         blank = (dose.values <= 0) & ~deep
         if blank.any() and not blank.all():
-            nearest = ndimage.distance_transform_edt(blank.cpu().numpy(), dose.grid.spacing[::-1], False, True)
-            dose = Volume.from_numpy(dose.numpy()[tuple(nearest)], dose.grid, dose.device)
+            _, nearest = nearest_in(~blank.cpu().numpy(), dose.grid.spacing)
+            dose = Volume.from_numpy(dose.numpy().take(nearest), dose.grid, dose.device)
         # Every DVH interpolates linearly. Doing so here too would blur the moved dose twice and the planned once.
         values, grid = refine(dose.values[None], dose.grid, CLOUD_MM)
         return cls(dose, Volume(values[0], grid), Volume(blank.float(), dose.grid))
@@ -105,5 +106,6 @@ class RecalculatedCloud:
 
 
 def depth_in(body: Volume) -> Volume:
-    depth = ndimage.distance_transform_edt(body.numpy() > 0.5, sampling=body.grid.spacing[::-1])
+    """Millimetres. Where nothing is outside, all is as deep as the grid is wide."""
+    depth = distance_to(body.numpy() <= 0.5, body.grid.spacing).clip(max=np.linalg.norm(np.subtract(*body.grid.bounds)))
     return Volume.from_numpy(depth, body.grid, body.device)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.sampling import touched
+from dicomnode.geometry.compiled import serial
+from dicomnode.geometry.grid import Grid, cell_edges
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
@@ -37,7 +37,7 @@ def weighted_points(structure: Structure, dose: Volume, placement: Placement | N
         return torch.cat([placement.to_dose(part) for part in points.split(AT_ONCE)]) if placement else points
 
     solid, generator = structure.solid.to(dose.device), torch.Generator().manual_seed(0)
-    cells, step = _cells(solid, structure.volume_cc)
+    cells, step = _cells(structure.solid, structure.volume_cc, dose.device)
     levels = [(cells, step)]
     if step > TAIL_MM:
         near = torch.cat([solid.sample(part, -step) > -step for part in cells.split(AT_ONCE)])
@@ -62,7 +62,7 @@ def weighted_points(structure: Structure, dose: Volume, placement: Placement | N
     return torch.cat(found), shares / shares.sum()
 
 
-def _cells(solid: Volume, volume_cc: float) -> tuple[Tensor, float]:
+def _cells(solid: Volume, volume_cc: float, device: torch.device) -> tuple[Tensor, float]:
     """The centres and the edge of cubes that cover the solid, and little of the empty space in its box."""
     low, high = solid.grid.low, solid.grid.high
     step = float(np.clip(np.cbrt(1000 * volume_cc / POINTS), 0.02, COARSEST_MM))
@@ -70,9 +70,36 @@ def _cells(solid: Volume, volume_cc: float) -> tuple[Tensor, float]:
     parts = int(np.ceil(least_block / step))
     block = parts * step
     blocks = Grid.covering(low, high, block, solid.grid.frame)
-    centres = blocks.points(solid.device)[touched(solid.values > 0, solid.grid, blocks)]
+    centres = _touching(solid, blocks).to(device)
     parts = int(np.clip(np.cbrt(MOST_CELLS / max(len(centres), 1)), 1, parts))
     return _divided(centres, block, parts), block / parts
+
+
+def _touching(solid: Volume, blocks: Grid) -> Tensor:
+    """The centres of the blocks that come within one node of a node inside."""
+    spans = []
+    for nodes, centres in zip(solid.grid.axes, blocks.axes, strict=True):
+        faces, beside = cell_edges(centres), np.pad(nodes, 1, mode="edge")
+        spans.append(np.stack([beside[2:].searchsorted(faces[:-1]), beside[:-2].searchsorted(faces[1:], "right")]))
+    touched = np.zeros(blocks.shape, bool)
+    _any_inside(solid.values, *spans, touched)
+    return torch.from_numpy(blocks.centres_of(touched)).contiguous()
+
+
+@serial
+def _any_inside(depth: np.ndarray, x: np.ndarray, y: np.ndarray, z: np.ndarray, out: np.ndarray) -> None:
+    """Each axis has the first node and the end of each of its blocks."""
+    row = np.empty(depth.shape[2], np.bool_)
+    for k in range(z.shape[1]):
+        for j in range(y.shape[1]):
+            row[:] = False
+            for plane in range(z[0, k], z[1, k]):
+                for line in range(y[0, j], y[1, j]):
+                    for i in range(len(row)):
+                        row[i] |= depth[plane, line, i] > 0
+            for i in range(x.shape[1]):
+                for node in range(x[0, i], x[1, i]):
+                    out[k, j, i] |= row[node]
 
 
 def _divided(centres: Tensor, size: float, parts: int) -> Tensor:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
+from dicomnode.geometry.distances import nearest_in
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
@@ -36,7 +36,7 @@ class Deformation:
         grid, onward = Grid.regular(0, spacing, vectors.shape[2::-1], "field"), pre @ placed
         defined = np.isfinite(vectors).all(-1)
         if not defined.all():  # the search for an inverse may pass through what is undefined
-            vectors = vectors[tuple(ndimage.distance_transform_edt(~defined, None, False, True))]
+            vectors = vectors.reshape(-1, 3)[nearest_in(defined)[1]]
         local = vectors @ np.linalg.inv(onward[:3, :3]).T.astype(np.float32)
         return cls(
             RigidTransform(np.linalg.inv(placed), post.from_frame, "field"),

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from dicomnode.geometry import trilinear
+from dicomnode.geometry.compiled import compiles
+from dicomnode.geometry.trilinear import Axes, Axis
 
 Window = tuple[slice, slice, slice]  # (z, y, x)
 
@@ -23,6 +28,14 @@ def cell_edges(centres: np.ndarray) -> np.ndarray:
         return centres[0] + np.array([-0.5, 0.5])
     middles = (centres[1:] + centres[:-1]) / 2
     return np.concatenate([[2 * centres[0] - middles[0]], middles, [2 * centres[-1] - middles[-1]]])
+
+
+def _step(axis: np.ndarray) -> float:
+    return float(axis[-1] - axis[0]) / (len(axis) - 1) if len(axis) > 1 else 1.0
+
+
+def _is_even(axis: np.ndarray) -> bool:
+    return bool(np.abs(axis - axis[0] - _step(axis) * np.arange(len(axis))).max() <= 1e-3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +89,28 @@ class Grid:
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The outer faces of the outermost voxels."""
-        low, high = np.array([cell_edges(axis)[[0, -1]] for axis in self.axes]).T
+        low, high, _ = self._measures.T.copy()
         return low, high
 
     @property
     def spacing(self) -> np.ndarray:
         """The median step along (x, y, z)."""
-        return np.array([np.median(np.diff(cell_edges(axis))) for axis in self.axes])
+        return self._measures[:, 2].copy()
+
+    @cached_property
+    def _measures(self) -> np.ndarray:
+        return np.array([[edges[0], edges[-1], np.median(np.diff(edges))] for edges in map(cell_edges, self.axes)])
+
+    @cached_property
+    def lookup(self) -> Axes:
+        """What a kernel needs to find a point's voxel."""
+        x, y, z = (
+            Axis(
+                *np.float32([axis[0], _is_even(axis) / _step(axis), len(axis) - 1, low, high]), axis.astype(np.float32)
+            )  # type: ignore[misc, arg-type]
+            for axis, low, high in zip(self.axes, *self.bounds, strict=True)
+        )
+        return x, y, z
 
     def same_as(self, other: Grid) -> bool:
         return (
@@ -94,20 +122,30 @@ class Grid:
     def points(self, device: torch.device | str = "cpu") -> Tensor:
         """Voxel centres, shaped (z, y, x, 3). In memory each coordinate is one block, which vectorises."""
         x, y, z = (torch.tensor(axis, dtype=torch.float32, device=device) for axis in self.axes)
-        return torch.stack(torch.meshgrid(z, y, x, indexing="ij")[::-1]).movedim(0, -1)
+        points = x.new_empty(3, *self.shape)
+        points[0], points[1], points[2] = x, y[:, None], z[:, None, None]
+        return points.movedim(0, -1)
+
+    def centres_of(self, mask: np.ndarray) -> np.ndarray:
+        """(n, 3): those of the voxels that are set."""
+        z, y, x = np.unravel_index(np.flatnonzero(mask), self.shape)
+        return np.stack([self.x[x], self.y[y], self.z[z]], dtype=np.float32).T
 
     def index(self, points: Tensor) -> Tensor:
         """The continuous (x, y, z) index of each point, continued linearly beyond the grid."""
-        steps = [(axis[-1] - axis[0]) / (len(axis) - 1) if len(axis) > 1 else 1.0 for axis in self.axes]
-        index = (points - points.new_tensor(self.low)).div_(points.new_tensor(steps))
+        index = (points - points.new_tensor(self.low)).div_(points.new_tensor([*map(_step, self.axes)]))
         for k, axis in enumerate(self.axes):
-            if np.abs(axis - axis[0] - steps[k] * np.arange(len(axis))).max() > 1e-3:
+            if not _is_even(axis):
                 centres, position = points.new_tensor(axis), points[..., k].contiguous()
                 below = (torch.searchsorted(centres, position) - 1).clamp_(0, len(axis) - 2)
                 index[..., k] = below + (position - centres[below]) / centres.diff()[below]
         return index
 
     def contains(self, points: Tensor) -> Tensor:
+        if compiles(points):
+            inside = torch.empty(points.shape[:-1], dtype=torch.bool)
+            trilinear.contains(trilinear.parts(inside.numel()), self.lookup, *trilinear.flat(points), inside.view(-1))
+            return inside
         low, high = self.bounds
         x, y, z = ((c >= a) & (c <= b) for c, a, b in zip(points.unbind(-1), low, high, strict=True))
         return x & y & z
@@ -122,7 +160,8 @@ class Grid:
 
     def box_of(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and highest (x, y, z) centre of the voxels set in a mask that is not empty."""
-        seen = mask.any((0, 1)), mask.any((0, 2)), mask.any((1, 2))
+        silhouette = mask.any(0)
+        seen = silhouette.any(0), silhouette.any(1), mask.any((1, 2))
         low, high = np.array([axis[on][[0, -1]] for axis, on in zip(self.axes, seen, strict=True)]).T
         return low, high
 

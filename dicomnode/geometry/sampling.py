@@ -1,6 +1,8 @@
 """Linear interpolation and Gaussian smoothing of (channel, z, y, x) tensors on a grid."""
 
 import itertools
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -9,13 +11,28 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 from torch.nn import functional
 
+from dicomnode.geometry import trilinear
+from dicomnode.geometry.banded import Band
+from dicomnode.geometry.compiled import compiles
 from dicomnode.geometry.grid import Grid, cell_edges, require_frame
 
 MOST_REFINED_VOXELS = 64e6
 
 
-def sample(values: Tensor, grid: Grid, points: Tensor) -> Tensor:
-    """Values at (..., 3) points, shaped (..., channel). Beyond the grid, the border's value."""
+def sample(values: Tensor, grid: Grid, points: Tensor, outside: float | None = None) -> Tensor:
+    """Values at (..., 3) points, shaped (..., channel). Beyond the outermost voxels: `outside`, or the border's."""
+    if values.shape[1:] != grid.shape:
+        raise ValueError(f"values of shape {tuple(values.shape)} on a grid of {grid.shape}")
+    if compiles(values, points):
+        out = values.new_empty(len(values), points.numel() // 3)
+        given = values.flatten(1), grid.lookup, *trilinear.flat(points), outside is not None, float(outside or 0)
+        trilinear.sample(trilinear.parts(out.shape[1]), *given, out)
+        return out.T.view(*points.shape[:-1], len(values))
+    found = _sampled_in_torch(values, grid, points)
+    return found if outside is None else torch.where(grid.contains(points)[..., None], found, outside)
+
+
+def _sampled_in_torch(values: Tensor, grid: Grid, points: Tensor) -> Tensor:
     index = grid.index(points.reshape(-1, 3))
     count = len(index)
     unit = index.mul_(index.new_tensor([2 / max(n - 1, 1) for n in grid.shape[::-1]])).sub_(1)
@@ -55,33 +72,23 @@ class Interpolation:
 
 def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> Tensor:
     """Values on another grid of the same frame, after a Gaussian of `blur_mm` (sigma; x, y, z)."""
-    matrices = _matrices(grid, to, blur_mm)
-    x, y, z = (_used_columns(matrix) for matrix in matrices)
-    along = [values.new_tensor(matrix[:, used]) for matrix, used in zip(matrices, (x, y, z), strict=True)]
-    return _apply_all(along, values[:, z, y, x])
-
-
-def touched(mask: Tensor, grid: Grid, cells: Grid) -> Tensor:
-    """Which voxels of `cells` come within one node of a node that is set in a (z, y, x) mask."""
-    require_frame(grid.frame, cells.frame)
-    along = []
-    for source, target in zip(grid.axes, cells.axes, strict=True):
-        faces, beside = cell_edges(target)[:, None], np.pad(source, 1, mode="edge")
-        along.append(torch.tensor((beside[:-2] <= faces[1:]) & (beside[2:] >= faces[:-1]), device=mask.device).float())
-    return _apply_all(along, mask[None].float())[0] > 0
+    x, y, z = _bands(grid, to, blur_mm, True)
+    if x.columns * y.columns > 0.5 * len(grid.x) * len(grid.y):  # a part of each plane would have to be copied
+        x, y, _ = _bands(grid, to, blur_mm, False)
+    return _apply_all((x, y, z), values[:, z.used, y.used, x.used])
 
 
 class Resampling:
-    """`resample` for an optimiser, which needs it many times and needs its transpose for gradients."""
+    """`resample` with its transpose, which an optimiser needs for gradients."""
 
-    def __init__(self, grid: Grid, to: Grid, device: torch.device, blur_mm: ArrayLike = 0.0) -> None:
-        self._along = [torch.tensor(m, dtype=torch.float32, device=device) for m in _matrices(grid, to, blur_mm)]
+    def __init__(self, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> None:
+        self._along = _bands(grid, to, blur_mm, False)
 
     def __call__(self, values: Tensor) -> Tensor:
         return _apply_all(self._along, values)
 
     def transposed(self, values: Tensor) -> Tensor:
-        return _apply_all([matrix.T for matrix in self._along], values)
+        return _apply_all([band.transposed for band in self._along], values)
 
 
 def refine(values: Tensor, grid: Grid, spacing_mm: float) -> tuple[Tensor, Grid]:
@@ -91,50 +98,60 @@ def refine(values: Tensor, grid: Grid, spacing_mm: float) -> tuple[Tensor, Grid]
     for k, axis in enumerate(grid.axes):
         parts = min(int(np.ceil(grid.spacing[k] / spacing_mm)), most_parts)
         if parts > 1 and len(axis) > 1:
-            index = np.arange((len(axis) - 1) * parts + 1) / parts
-            axes[k] = np.interp(index, np.arange(len(axis)), axis)
-            smooth = _apply(values.new_tensor(CubicSpline(axis, np.eye(len(axis)))(axes[k])), values, k)
-            ends = (values.new_tensor(end, dtype=torch.long) for end in (np.floor(index), np.ceil(index)))
-            below, above = (values.index_select(3 - k, end) for end in ends)
-            values = smooth.clamp_(below.minimum(above), below.maximum(above))
+            axes[k] = np.interp(np.arange((len(axis) - 1) * parts + 1) / parts, np.arange(len(axis)), axis)
+            weights = CubicSpline(axis, np.eye(len(axis)))(axes[k])
+            smooth = Band.of(weights * (np.abs(weights) > 1e-8))(values, k)
+            # As (..., node, ...) and (..., cell, part, ...), so that no bound is repeated in memory.
+            nodes, found = values.movedim(3 - k, 0), smooth.movedim(3 - k, 0)
+            least, most = nodes[:-1].minimum(nodes[1:]), nodes[:-1].maximum(nodes[1:])
+            found[::parts] = nodes
+            for part in range(1, parts):
+                found[part::parts].clamp_(least, most)
+            values = smooth
     return values, Grid(axes[0], axes[1], axes[2], grid.frame)
 
 
 def gradient(values: Tensor, grid: Grid) -> Tensor:
     """Central differences per mm, shaped (channel, 3, z, y, x) with the derivatives in x, y, z order."""
-    matrices = [values.new_tensor(np.gradient(np.eye(len(axis)), axis, axis=0)) for axis in grid.axes]
-    return torch.stack([_apply(matrix, values, k) for k, matrix in enumerate(matrices)], dim=1)
+    bands = [Band.of(np.gradient(np.eye(len(axis)), axis, axis=0)) for axis in grid.axes]
+    return torch.stack([band(values, k) for k, band in enumerate(bands)], dim=1)
 
 
-def _matrices(grid: Grid, to: Grid, blur_mm: ArrayLike) -> list[np.ndarray]:
+def _bands(grid: Grid, to: Grid, blur_mm: ArrayLike, cropped: bool) -> list[Band]:
     require_frame(grid.frame, to.frame)
-    return [_axis_matrix(*row) for row in zip(grid.axes, to.axes, np.broadcast_to(blur_mm, 3), strict=True)]
+    rows = zip(grid.axes, to.axes, np.broadcast_to(blur_mm, 3).tolist(), strict=True)
+    return [_band(*(axis.astype(float).tobytes() for axis in axes), sigma, cropped) for *axes, sigma in rows]
 
 
-def _apply_all(along: list[Tensor], values: Tensor) -> Tensor:
-    # The axis that shrinks most goes first, so that later products are small.
-    for k in sorted(range(3), key=lambda k: along[k].shape[0] / along[k].shape[1]):
-        values = _apply(along[k], values, k)
+def _apply_all(along: Sequence[Band], values: Tensor) -> Tensor:
+    def cost(order: tuple[int, ...]) -> float:
+        sizes = np.cumprod([len(along[k].starts) / along[k].columns for k in order])
+        return float(sizes @ [along[k].cost(k) for k in order])
+
+    if not (needed := [k for k in range(3) if not along[k].is_identity]):
+        return values.clone()
+    for k in min(itertools.permutations(needed), key=cost):
+        values = along[k](values, k)
     return values
 
 
-def _apply(matrix: Tensor, values: Tensor, axis: int) -> Tensor:
-    """Along x (0), y (1) or z (2)."""
-    if axis == 2:
-        return (matrix @ values.flatten(2)).unflatten(2, values.shape[2:])
-    return matrix @ values if axis == 1 else values @ matrix.T
-
-
-def _used_columns(matrix: np.ndarray) -> slice:
-    used = np.flatnonzero(matrix.any(0))
-    return slice(used[0], used[-1] + 1)
-
-
-def _axis_matrix(source: np.ndarray, target: np.ndarray, sigma: float) -> np.ndarray:
-    index = np.interp(target, source, np.arange(len(source)))
-    matrix = np.maximum(1 - np.abs(index[:, None] - np.arange(len(source))), 0)
+@lru_cache(256)
+def _band(source_bytes: bytes, target_bytes: bytes, sigma: float, cropped: bool) -> Band:
+    source, target = np.frombuffer(source_bytes), np.frombuffer(target_bytes)
+    below, share = among(target, source)
+    above, share = np.minimum(below + 1, len(source) - 1), share[:, None]
     if sigma > 0:
         distance = np.abs(source[:, None] - source) / sigma
-        kernel = np.exp(-0.5 * np.minimum(distance, 4) ** 2) * (distance < 4) * np.diff(cell_edges(source))
-        matrix = matrix @ (kernel / kernel.sum(1, keepdims=True))
-    return matrix
+        near = distance < 4
+        kernel = np.exp(-0.5 * distance**2, out=np.zeros_like(distance), where=near) * np.diff(cell_edges(source))
+        kernel /= kernel.sum(1, keepdims=True)
+    else:
+        kernel = np.eye(len(source), dtype=np.float32)
+    return Band.of((1 - share) * kernel[below] + share * kernel[above], cropped)
+
+
+def among(target: np.ndarray, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each position, the cell of an axis that holds it or is nearest, and the share of the way through that."""
+    index = np.interp(target, source, np.arange(len(source)))
+    below = np.minimum(index.astype(int), max(len(source) - 2, 0))
+    return below, index - below

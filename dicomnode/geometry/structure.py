@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 
 from dicomnode.geometry import polygons
+from dicomnode.geometry.compiled import remembered
 from dicomnode.geometry.grid import Grid, cell_edges, require_frame
 from dicomnode.geometry.solids import Plane, Run, Solid, solid_of
 from dicomnode.geometry.transforms import DisplacementField
@@ -39,16 +39,15 @@ class Structure:
         return bool(self.planes) and len(self.slices) > 1
 
     def vertices(self) -> np.ndarray:
-        return np.concatenate(
-            [np.c_[outline, np.full(len(outline), p.z)] for p in self.planes for outline in p.polygons]
-        )
+        heights, outlines = zip(*((p.z, outline) for p in self.planes for outline in p.polygons), strict=True)
+        return np.column_stack([np.concatenate(outlines), np.repeat(heights, [*map(len, outlines)])])
 
     def runs(self) -> list[Run]:
         """A slice without a contour is a gap."""
         steps = np.diff(self.slices)
 
         def step_at(z: float) -> float:
-            return float(steps[np.clip(np.searchsorted(self.slices, z) - 1, 0, len(steps) - 1)])
+            return float(steps[min(max(int(self.slices.searchsorted(z)) - 1, 0), len(steps) - 1)])
 
         runs: list[list[Plane]] = []
         for plane in self.planes:
@@ -66,7 +65,7 @@ class Structure:
 
         return [Run(end(run, -1), run, end(run[::-1], 1)) for run in runs]
 
-    @cached_property
+    @remembered
     def _solid(self) -> Solid:
         return solid_of(self.runs(), float(np.median(np.diff(self.slices))), self.frame)
 
@@ -90,12 +89,13 @@ class Structure:
         """The share of each voxel that is inside, taking each contour as a slab one slice thick."""
         require_frame(self.frame, grid.frame)
         values, faces = np.zeros(grid.shape, np.float32), cell_edges(grid.z)
+        raster = polygons.Raster(grid.x, grid.y)
         for bottom, run, top in self.runs():
             heights = np.array([plane.z for plane in run])
             limits = np.r_[bottom, (heights[1:] + heights[:-1]) / 2, top]
             for plane, lower, upper in zip(run, limits[:-1], limits[1:], strict=True):
                 share = np.diff(faces.clip(lower, upper)) / np.diff(faces)
-                values[share > 0] += share[share > 0, None, None] * polygons.coverage(plane.polygons, grid.x, grid.y)
+                values[share > 0] += share[share > 0, None, None] * raster.coverage(plane.polygons)
         return Volume.from_numpy(values, grid)
 
     def outlining(self, volume: Volume, level: float = 0.5, slices: np.ndarray | None = None) -> Structure:

@@ -9,9 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dicomnode.geometry import trilinear
+from dicomnode.geometry.compiled import compiles
 from dicomnode.geometry.grid import Grid, require_frame
-from dicomnode.geometry.sampling import gradient, resample, sample
+from dicomnode.geometry.sampling import among, gradient, resample, sample
 from dicomnode.geometry.volume import Volume
+
+AT_ONCE = 8_000_000  # voxels whose positions are in a device's memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +30,9 @@ class RigidTransform:
 
     def __call__(self, points: Tensor) -> Tensor:
         matrix = points.new_tensor(self.matrix)
-        return points @ matrix[:3, :3].T + matrix[:3, 3]
+        if (blocks := points.movedim(-1, 0)).is_contiguous():  # as `Grid.points` has them
+            return torch.addmm(matrix[:3, 3:], matrix[:3, :3], blocks.reshape(3, -1)).view(blocks.shape).movedim(0, -1)
+        return (points @ matrix[:3, :3].T).add_(matrix[:3, 3])
 
     def inverse(self) -> RigidTransform:
         return RigidTransform(np.linalg.inv(self.matrix), self.to_frame, self.from_frame)
@@ -83,6 +89,9 @@ class DisplacementField:
         """The composition: first this field, then the other map."""
         start = following.grid.frame if isinstance(following, DisplacementField) else following.from_frame
         require_frame(self.to_frame, start)
+        if isinstance(following, DisplacementField):
+            onward = self.pull_all(following.vectors, following.grid, self.grid)
+            return DisplacementField(onward.add_(self.vectors), self.grid, following.to_frame)
         return DisplacementField.from_positions(following(self.positions()), self.grid, following.to_frame)
 
     def preimage(self, points: Tensor) -> Tensor:
@@ -102,16 +111,22 @@ class DisplacementField:
         A fixed-point iteration. Damping the later steps lets it converge where tissue is stretched
         to more than twice its length, or sheared as at the pleura.
         """
+        if compiles(self.vectors, points):
+            out = points.new_empty(3, points.numel() // 3)
+            missed_mm = np.zeros(trilinear.parts(out.shape[1]), np.float32)
+            given = self.vectors.flatten(1), self.grid.lookup, *trilinear.flat(points), float(tolerance_mm)
+            trilinear.preimage(len(missed_mm), *given, out, missed_mm)
+            return out.T.view(points.shape), float(missed_mm.max(initial=0))
         targets = points.reshape(-1, 3)
         first = sample(self.vectors, self.grid, targets)
         found, active = targets - first, (first.abs().amax(1) > tolerance_mm).nonzero()[:, 0]
-        for step in range(200):
+        for step in range(trilinear.MOST_STEPS):
             error = self(found[active]) - targets[active]
             unsettled = error.abs().amax(1) > tolerance_mm
             active, error = active[unsettled], error[unsettled]
             if not len(active):
                 break
-            found[active] -= error * (1.0 if step < 4 else 0.5 if step < 30 else 0.2)
+            found[active] -= error * float(trilinear.damping.py_func(step))
         return found.reshape(points.shape), float(error.abs().max()) if len(active) else 0.0
 
     def inverse(self, grid: Grid) -> DisplacementField:
@@ -128,10 +143,21 @@ class DisplacementField:
 
     def pull(self, volume: Volume, grid: Grid, outside: float | None = None) -> Volume:
         """A volume of `to_frame`, seen from a grid of our own frame: out(p) = volume(self(p))."""
-        require_frame(self.to_frame, volume.grid.frame)
-        values = volume.values.new_empty(grid.shape)
-        slab = max(1, 1_000_000 // (len(grid.x) * len(grid.y)))
+        return Volume(self.pull_all(volume.values[None], volume.grid, grid, outside)[0], grid)
+
+    def pull_all(self, values: Tensor, given: Grid, grid: Grid, outside: float | None = None) -> Tensor:
+        """The same for (channel, z, y, x) values on the grid `given`."""
+        require_frame(self.to_frame, given.frame)
+        require_frame(self.grid.frame, grid.frame)
+        out = values.new_empty(len(values), *grid.shape)
+        if compiles(self.vectors, values) and values.shape[1:] == given.shape:
+            cells, shares = zip(*map(among, grid.axes, self.grid.axes), strict=True)
+            singles = (tuple(axis.astype(np.float32) for axis in axes) for axes in (shares, grid.axes))
+            beyond = outside is not None, float(outside or 0)
+            trilinear.pull(len(grid.z), values.flatten(1), given.lookup, self.vectors, cells, *singles, *beyond, out)
+            return out
+        slab = max(1, AT_ONCE // (len(grid.x) * len(grid.y)))
         for start in range(0, len(grid.z), slab):
-            window = slice(start, start + slab), slice(None), slice(None)
-            values[window] = volume.sample(self.resampled_to(grid[window]).positions(), outside)
-        return Volume(values, grid)
+            positions = self.resampled_to(grid[start : start + slab, :, :]).positions()
+            out[:, start : start + slab] = sample(values, given, positions, outside).movedim(-1, 0)
+        return out

@@ -38,8 +38,9 @@ class Volume:
 
     def sample(self, points: Tensor, outside: float | Tensor | None = None) -> Tensor:
         """Values at (..., 3) points. Beyond the outermost voxels: `outside`, or else the border's value."""
-        found = sample(self.values[None], self.grid, points)[..., 0]
-        return found if outside is None else torch.where(self.grid.contains(points), found, outside)
+        if isinstance(outside, Tensor):
+            return torch.where(self.grid.contains(points), self.sample(points), outside)
+        return sample(self.values[None], self.grid, points, outside)[..., 0]
 
     def resampled_to(self, grid: Grid, blur_mm: ArrayLike = 0.0) -> Volume:
         """On another grid of the same frame; beyond our own grid the border's value continues."""

@@ -9,8 +9,18 @@ from scipy import ndimage
 from skimage.morphology import convex_hull_image
 
 from dicomnode.errors import NotApplicable, Refusal
-from dicomnode.geometry.body import SKIN_HU, component_sizes, distance_to, find_body
+from dicomnode.geometry.body import SKIN_HU, find_body
+from dicomnode.geometry.distances import distance_to, nearest_in
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.masks import (
+    closed,
+    component_sizes,
+    grown,
+    opened,
+    opened_by_squares,
+    shrunk,
+    shrunk_by_squares,
+)
 from dicomnode.geometry.volume import Volume
 
 SPACING_MM = 2.5
@@ -56,20 +66,20 @@ def lungs_in(ct: Volume) -> Volume:
     coarse = Volume(ct.values.clamp(-1000, 2000), ct.grid).coarsened(SPACING_MM)
     hu = coarse.numpy()
     lungs = _find_lungs(hu, find_body(coarse))
-    edge = ndimage.binary_dilation(lungs) * ((SKIN_HU - hu) / 300 + 0.5).clip(0, 1)
-    return Volume.from_numpy(np.maximum(ndimage.binary_erosion(lungs), edge), coarse.grid, ct.device)
+    edge = grown(lungs) * ((SKIN_HU - hu) / 300 + 0.5).clip(0, 1)
+    return Volume.from_numpy(np.maximum(shrunk(lungs), edge), coarse.grid, ct.device)
 
 
 def _find_lungs(hu: np.ndarray, body: np.ndarray) -> np.ndarray:
-    air = (hu < SKIN_HU) & ndimage.binary_erosion(body, np.ones((1, 3, 3)))
+    air = (hu < SKIN_HU) & shrunk_by_squares(body)
     # An opening cuts the airways off, and the bridges that blur makes across the diaphragm to the gut.
-    labels, sizes = component_sizes(ndimage.binary_opening(air, iterations=2))
+    labels, sizes = component_sizes(opened(air, 2))
     voxel_cc = SPACING_MM**3 / 1000
     parts = [labels == label for label in np.flatnonzero(sizes * voxel_cc > LEAST_LUNG_CC)]
-    parts = [part for part in parts if np.percentile(hu[ndimage.binary_erosion(part)], 60) > GAS_HU]
+    parts = [part for part in parts if np.percentile(hu[shrunk(part)], 60) > GAS_HU]
     if parts:
         # Lungs lie side by side; gas that is lower than the middle of the largest part is in the gut.
-        middle = ndimage.center_of_mass(max(parts, key=np.count_nonzero))[0]
+        middle = np.average(np.arange(len(hu)), weights=np.count_nonzero(max(parts, key=np.count_nonzero), (1, 2)))
         parts = [part for part in parts if part[int(middle) :].any()]
     found_cc = sum(np.count_nonzero(part) for part in parts) * voxel_cc
     if found_cc < LEAST_LUNGS_CC:
@@ -77,8 +87,8 @@ def _find_lungs(hu: np.ndarray, body: np.ndarray) -> np.ndarray:
             f"This CT has no lungs to move: {found_cc:.0f} cc of lung were found, and at least "
             f"{LEAST_LUNGS_CC:.0f} are needed. A 4DCT is synthesised only from a CT of the whole thorax."
         )
-    lungs = ndimage.binary_dilation(np.any(parts, axis=0), iterations=2, mask=air)
-    return np.asarray(lungs | ndimage.binary_closing(lungs, iterations=2))  # with their vessels
+    lungs = grown(np.any(parts, axis=0), 2, within=air)
+    return lungs | closed(lungs, 2)  # with their vessels
 
 
 def _require_whole(lungs: np.ndarray, grid: Grid) -> None:
@@ -112,7 +122,7 @@ def _find_spine(hu: np.ndarray, body: np.ndarray, lungs: np.ndarray, grid: Grid)
     row, column = (np.interp(np.arange(len(hu)), levels, part).round().astype(int) for part in course.T)
     across = (grid.x - grid.x[column, None])[:, None, :]
     forward = (grid.y[row, None] - grid.y)[:, :, None].clip(0)
-    vertebrae = ndimage.binary_dilation(ndimage.binary_closing(bone, iterations=2)) | (forward == 0)
+    vertebrae = grown(closed(bone, 2)) | (forward == 0)
     core, near = np.hypot(across, forward) < 15, np.hypot(across / 26, forward / 32) < 1
     return np.asarray((core | (near & vertebrae)) & body & ~lungs)
 
@@ -127,15 +137,15 @@ def _find_cavity(hu: np.ndarray, body: np.ndarray, lungs: np.ndarray, spine: np.
         cavity[k] = above
     # Below the lungs the back is as thick as it is at their nearest edge; the front may be thinner.
     depth = distance_to(~body, grid.spacing)
-    pleura = lungs & ~ndimage.binary_erosion(cavity, np.ones((1, 3, 3)))
-    nearest = ndimage.distance_transform_edt(~pleura, return_distances=False, return_indices=True)
+    pleura = lungs & ~shrunk_by_squares(cavity)
+    _, nearest = nearest_in(pleura)
     behind = (grid.y - np.average(grid.y, weights=lungs.sum((0, 2)))).clip(0)[:, None]
-    cavity &= depth > np.minimum(depth[tuple(nearest)], ABDOMINAL_WALL_MM + behind)
+    cavity &= depth > np.minimum(depth.take(nearest), ABDOMINAL_WALL_MM + behind)
     # Ribs are the bone that reaches in from outside; contrast in the heart and vessels does not.
     bone = (hu > BONE_HU) & ~lungs
-    ribs = ndimage.binary_dilation(bone & ~cavity, iterations=8, mask=bone)
-    wall = ndimage.binary_dilation(ribs | spine)
+    ribs = grown(bone & ~cavity, 8, within=bone)
+    wall = grown(ribs | spine)
     # What lies between two ribs, or between a rib and the skin, is wall too.
-    wall |= ndimage.binary_closing(wall, np.ones((13, 1, 1)))
-    cavity = ndimage.binary_opening((cavity & ~wall) | lungs, np.ones((1, 3, 3)), iterations=2)
+    wall |= closed(wall, 6, (0,))
+    cavity = opened_by_squares((cavity & ~wall) | lungs, 2)
     return np.asarray(cavity | lungs)

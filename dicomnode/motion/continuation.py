@@ -5,10 +5,10 @@ plane. The spine and the couch stay still.
 """
 
 import numpy as np
-from scipy import ndimage
 
 from dicomnode.errors import Refusal
-from dicomnode.geometry.body import distance_to
+from dicomnode.geometry.distances import distance_to, nearest_in
+from dicomnode.geometry.masks import grown
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.population import excursion_mm
@@ -23,8 +23,8 @@ class Continuation:
     def __init__(self, thorax: Thorax, known: np.ndarray) -> None:
         self._thorax, self._known, grid = thorax, known, thorax.grid
         step = self._step = float(grid.spacing[0])
-        beyond, nearest = ndimage.distance_transform_edt(~known, sampling=step, return_indices=True)
-        self._nearest, self._away = np.ravel_multi_index(nearest, grid.shape), _ramp(beyond, 25.0)
+        beyond, self._nearest = nearest_in(known, step)
+        self._away = _ramp(beyond, 25.0)
         self._fade = np.exp(-((beyond / ABDOMEN_FADE_MM) ** 2), dtype=np.float32)
 
         low, high = grid.box_of(thorax.lungs)
@@ -35,7 +35,7 @@ class Continuation:
         still = thorax.spine | thorax.support | ((grid.y > high[1] + 5)[:, None] & thorax.body)
         free = _ramp(distance_to(still, grid.spacing), 30.0) * (1 - _ramp(distance_to(thorax.body, grid.spacing), 25.0))
         self._swells = self._blurred(free, step) * ~still
-        sliding = (2 * self._blurred(ndimage.binary_dilation(thorax.cavity), 0.8 * step) - 1).clip(0, 1)
+        sliding = (2 * self._blurred(grown(thorax.cavity), 0.8 * step) - 1).clip(0, 1)
         self._slides = np.maximum(sliding, thorax.lungs) * ~(thorax.spine | thorax.support)
 
     @property
@@ -48,7 +48,7 @@ class Continuation:
         vectors = np.zeros((3, *self._known.shape), np.float32)
         vectors[:, self._known] = known.T
         for axis in vectors:
-            spread = axis.ravel()[self._nearest]
+            spread = axis.take(self._nearest)
             axis[:] = (1 - self._away) * self._blurred(spread, 4.0) + self._away * self._blurred(spread, 18.0)
         vectors *= self._fade
         vectors[1] += self._belly * vectors[2].clip(max=0)

@@ -23,7 +23,7 @@ def lung_box(thorax: Thorax) -> np.ndarray:
     """The low and high corner of the lungs' box, extended to 2 cm below them and to the anterior skin."""
     grid = thorax.grid
     # Percentiles, since the trachea and the tips of the recesses come and go with the voxel size.
-    low, high = np.percentile(grid.points().numpy()[thorax.lungs], [0.2, 99.8], axis=0) + np.array([[-10], [10]])
+    low, high = np.percentile(grid.centres_of(thorax.lungs), [0.2, 99.8], axis=0) + np.array([[-10], [10]])
     window = grid.window(np.r_[low[0], grid.y[0], low[2]], high - [0, 0, 60])  # an arm or the chin is not the chest
     assert window is not None
     return np.array([[low[0], grid[window].box_of(thorax.body[window])[0][1], low[2] - 20], high])
@@ -70,7 +70,8 @@ class Generator(nn.Module):
         self.narrow = nn.ModuleList(nn.Conv3d(coarse, fine, 1) for fine, coarse in pairs)
         self.up = nn.ModuleList(_block(nn.Conv3d(2 * fine, fine, 3, padding=1)) for fine, _ in pairs)
         self.last = nn.Conv3d(width, 3, 1)
-        nn.init.normal_(self.last.weight, std=0.02)
+        if not self.last.weight.is_meta:  # where it would import much of torch for nothing
+            nn.init.normal_(self.last.weight, std=0.02)
 
     @classmethod
     def holding(cls, tensors: Mapping[str, Tensor]) -> Generator:

@@ -2,9 +2,8 @@
 
 import numpy as np
 import torch
-from scipy import ndimage
 
-from dicomnode.geometry.body import distance_to
+from dicomnode.geometry.distances import distance_to, nearest_in
 from dicomnode.geometry.sampling import resample
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
@@ -38,11 +37,11 @@ def predict(
     hu = reduced(ct, size).resampled_to(box).values
     in_box = box.contains(grid.points()).numpy()
     known, deep = in_box & thorax.cavity, in_box & (distance_to(~thorax.cavity, grid.spacing) > PLEURA_MM)
-    nearest = tuple(ndimage.distance_transform_edt(~deep, return_distances=False, return_indices=True))
+    _, nearest = nearest_in(deep)
     continuation, breaths = Continuation(thorax, known), []
     for share in (1.0, 0.5):
         with torch.no_grad():
             field = resample(model.to(ct.device)(hu, share * amplitude_mm), box, grid).cpu().numpy()
-        field[2] = field[2][nearest]
+        field[2] = field[2].take(nearest)
         breaths.append(continuation(np.asarray(field[:, known].T), diaphragm_mm and share * diaphragm_mm))
     return SlidingMotion(grid, ct.device, breaths[0], breaths[1], continuation.mobility)

@@ -10,6 +10,7 @@ import torch
 from scipy import ndimage, signal
 from torch import Tensor
 
+from dicomnode.geometry.distances import distance_to
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
@@ -106,7 +107,7 @@ class Reach:
         """
         distance = np.full(self.grid.shape, np.inf)
         for mask, spread in zip(self._masks, np.hypot(self._spreads, self._step / 2), strict=True):
-            np.minimum(distance, ndimage.distance_transform_edt(~mask, self._step / spread[::-1]), out=distance)
+            np.minimum(distance, distance_to(mask, self._step / spread), out=distance)
         score = Volume.from_numpy(ndimage.gaussian_filter(distance, 0.7), self.grid, self._points.device)
         furthest = [
             score.sample(likely[:, None] + self._breaths.deviations(state))

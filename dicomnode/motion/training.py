@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dicomnode.choices import Loss
 from dicomnode.geometry.sampling import sample
 from dicomnode.motion.augmentation import Cubes
 from dicomnode.motion.network import Discriminator, Generator
 
-# `field` and `image` are L1 terms. `image-gan` judges the phase, and `joint-gan` the field's magnitude too.
-Loss = Literal["field+joint-gan", "field+image-gan", "image+image-gan", "joint-gan", "field", "image"]
 L1_WEIGHT = 100.0  # per mm of the field, or per 1000 HU of the image
 RATE, DISCRIMINATOR_RATE = 1e-3, 2e-4
 

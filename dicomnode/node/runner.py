@@ -22,6 +22,7 @@ from dicomnode.node.catalog import Catalog
 from dicomnode.node.config import Config
 from dicomnode.node.logs import cause_of
 from dicomnode.node.tables import UNFINISHED, Case, Instance, Job, lock_patient
+from dicomnode.pipelines.devices import FELL_BACK
 from dicomnode.pipelines.goals import Goal
 
 MOST_CRASHES = 3
@@ -105,7 +106,7 @@ class Runner:
         with tempfile.TemporaryFile(dir=errors.parent) as given, errors.open("ab") as stream:
             given.write(json.dumps(task).encode())
             given.seek(0)
-            command = [sys.executable, "-P", "-m", "dicomnode.node.compute", str(given.fileno())]
+            command = [sys.executable, "-P", "-m", "dicomnode.node.child", str(given.fileno())]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stream}
             deadline = time.monotonic() + 3600 * hours
             with subprocess.Popen(
@@ -120,10 +121,12 @@ class Runner:
                     child.kill()
                 assert child.stdout is not None
                 status, output = child.wait(), child.stdout.read()
+        if FELL_BACK.encode() in output:
+            log.warning("Job %s: %s", job_id, FELL_BACK, extra={"event": "fallback", "job": job_id})
         if timed_out:
             reason = f"The computation was stopped after {hours:g} h. Raise job_timeout_hours; then `retry`."
             return status, {"state": "failed", "reason": reason}
-        return status, json.loads(output.splitlines()[-1]) if status == 2 and output else None
+        return status, json.loads(output.splitlines()[-1]) if status == 2 and output.endswith(b"}\n") else None
 
     def _commit(self, change: Callable[[Session], T]) -> T:
         """A database that is away is no fault of the job's."""

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from dicomnode.dicom.stored_dvhs import StoredDvh, stored_dvhs
 from dicomnode.dose.dvh import WHOLE, Asked, Dvh, Region
 from dicomnode.dose.quadrature import Placement
 from dicomnode.errors import Refusal
+from dicomnode.geometry.compiled import side_by_side
 from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.devices import choose_device
 from dicomnode.pipelines.dose_scale import scale_doubt
@@ -66,18 +69,18 @@ def histograms(
 
     table, curves, stored = dict[str, Any](), {}, {}
     rois: dict[str, tuple[Dvh | None, float]] = {structure.name: (None, 0.0) for structure in structures}
-    count, given = len(structures), {structure.name: structure.renamed_from for structure in structures}
-    while structures:  # each one's solid is freed once it is done
-        progress("Computing DVHs", 1 - len(structures) / count)
-        if not (structure := structures.pop(0)).has_volume:
-            continue
-        name, region = structure.name, Region.of(structure, dose, placement)
-        if region.coverage:
-            curves[name] = region.dvh(dose)
-        rois[name], values = (curves.get(name), region.coverage), curves[name].metrics(asked) if name in curves else {}
+    given = {structure.name: structure.renamed_from for structure in structures}
+    solid = [structure for structure in structures if structure.has_volume]
+    measured = side_by_side(partial(_measured, dose, placement), solid)
+    for done, (structure, (volume_cc, coverage, curve)) in enumerate(zip(solid, measured, strict=True)):
+        progress("Computing DVHs", done / len(solid))
+        name, values = structure.name, curve.metrics(asked) if curve else {}
+        rois[name] = curve, coverage
+        if curve:
+            curves[name] = curve
         table[name] = {
-            "volume_cc": rounded(region.volume_cc),
-            "coverage": rounded(region.coverage),
+            "volume_cc": rounded(volume_cc),
+            "coverage": rounded(coverage),
             "metrics": {metric.name: rounded(values.get(metric.name)) for metric in asked.metrics},
         }
         if structure.number in by_number:
@@ -95,6 +98,12 @@ def histograms(
         "notes": notes,
     }
     return Histograms(summary, pair.dose.first, [], None, curves, stored)
+
+
+def _measured(dose: Volume, placement: Placement | None, structure: Structure) -> tuple[float, float, Dvh | None]:
+    """Its volume, coverage and DVH, from a copy, whose solid is freed with it."""
+    region = Region.of(replace(structure), dose, placement)
+    return region.volume_cc, region.coverage, region.dvh(dose) if region.coverage else None
 
 
 def _stored_row(stored: StoredDvh, asked: Asked) -> dict[str, Any]:

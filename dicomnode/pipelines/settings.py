@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from dicomnode.choices import Loss, Sampler
 from dicomnode.dicom.collection import Waivers
 from dicomnode.dicom.motion_management import Technique
 from dicomnode.dose.metrics import Metric
 from dicomnode.errors import Refusal
-from dicomnode.motion.training import Loss
-from dicomnode.registration.samplers import Sampler
 
 Pipeline = Literal["synthesize", "accumulate"]
 InputState = Literal["exhale", "mid", "inhale"]

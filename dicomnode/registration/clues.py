@@ -17,7 +17,7 @@ def clues(mode: Mode, deviations: Tensor, voxel_mm: float) -> Tensor:
     # What is left of the displacement once its affine part is out, and twice what is smooth over 10 mm.
     places = mesh.nodes.points(mesh.device).reshape(-1, 3)
     places = torch.cat([places - places.mean(0), torch.ones_like(places[:, :1])], dim=1).double()
-    kinks = u - (places @ torch.linalg.pinv(places[free]) @ u[free].double()).float()
+    kinks = u - (places @ (torch.linalg.pinv(places[free]) @ u[free].double())).float()
     for _ in range(2):
         kinks = kinks - mesh.smoothed(kinks, 10.0)
     kinks = kinks.square().sum(1, keepdim=True) + 0.02**2
@@ -25,8 +25,8 @@ def clues(mode: Mode, deviations: Tensor, voxel_mm: float) -> Tensor:
     slope = mesh.deformation_gradients(u) - torch.eye(3, device=u.device)
     strain = mesh.mean_at_nodes(((slope + slope.mT) / 2).square().sum((-2, -1)).mean(1))
     weight = likelihood.fit.weight / likelihood.fit.weight.max()
-    residuals = likelihood.dense(torch.stack([weight * likelihood.fit.residual.abs(), weight], dim=1))
-    total, seen = resample(residuals.movedim(-1, 0), likelihood.grid, mesh.nodes, 15.0).flatten(1)
+    residuals = likelihood.dense(torch.stack([weight * likelihood.fit.residual.abs(), weight]))
+    total, seen = resample(residuals, likelihood.grid, mesh.nodes, 15.0).flatten(1)
     sizes = (
         (deviations.square().mean((0, 2)) + 0.01**2).sqrt(),
         (total + 1e-3 * total.sum() / seen.sum()) / (seen + 1e-3) + 3,

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dicomnode.choices import Sampler
 from dicomnode.registration.cholesky import Cholesky
 from dicomnode.registration.convergence import AIMED_RHAT, Convergence
 from dicomnode.registration.mesh import Mesh
 from dicomnode.registration.mode import Mode
 from dicomnode.registration.observations import Observations
-from dicomnode.registration.samplers import CHAINS, Chains, Sampler, hamiltonian, random_walk
+from dicomnode.registration.samplers import CHAINS, Chains, hamiltonian, random_walk
 
 # Of each chain: the draws between two looks at its convergence, and the most. The walk's are the paper's 400,000 steps.
 DRAWS = {"hmc": (8, 200), "random-walk": (250, 5000)}
@@ -33,7 +34,7 @@ class Density:
 
     @classmethod
     def at(cls, mode: Mode, generator: torch.Generator) -> Density:
-        return cls(mode, Observations(mode.likelihood, mode.points, mode.displacement, generator))
+        return cls(mode, Observations(mode, generator))
 
     def __call__(self, displacement: Tensor) -> tuple[Tensor, Tensor]:
         (mismatch, pull), (elastic, push) = self.observations(displacement), self.mode.prior(displacement)

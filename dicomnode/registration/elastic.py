@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dicomnode.choices import Sampler
 from dicomnode.errors import Refusal
-from dicomnode.geometry.body import distance_to
+from dicomnode.geometry.distances import distance_to
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
@@ -22,7 +23,6 @@ from dicomnode.registration.discrepancy import Discrepancy
 from dicomnode.registration.images import Reference, Scan, coarser_voxel_mm
 from dicomnode.registration.mode import Mode, find_mode
 from dicomnode.registration.posterior import FADE_MM, Posterior
-from dicomnode.registration.samplers import Sampler
 
 FIELD_MM = 4.0
 
@@ -97,8 +97,11 @@ def _imaged_part(reference: Reference, scan: Scan, to_scan: RigidTransform) -> t
     ct, device = reference.image.grid, reference.image.device
 
     def seen(grid: Grid) -> Tensor:
-        points = grid.points(device)
-        return (scan.view_depth.sample(to_scan(points), 0.0) > 0) & ct.contains(points)
+        found = torch.zeros(grid.shape, dtype=torch.bool, device=device)
+        if window := grid.window(*to_scan.inverse().box(*scan.view_depth.grid.bounds)):
+            points = grid[window].points(device)
+            found[window] = (scan.view_depth.sample(to_scan(points), 0.0) > 0) & ct.contains(points)
+        return found
 
     patient = seen(reference.near_body.grid) & (reference.near_body.values > 0.5)
     if not patient.any():

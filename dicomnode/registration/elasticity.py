@@ -11,6 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from dicomnode.geometry.compiled import compiles
 from dicomnode.registration import kernels
 from dicomnode.registration.mesh import Mesh
 
@@ -68,9 +69,9 @@ class ElasticPrior:
 
     def __call__(self, displacement: Tensor) -> tuple[Tensor, Tensor]:
         """The energy and its gradient, for each of (chain, node, 3) displacements."""
-        if displacement.is_cpu:
+        if compiles(displacement):
             constants = self._mu.repeat_interleave(6), LAME, self.mesh.size_mm, CRUSHED, BARRIER
-            energy, gradient = kernels.run(kernels.elastic, displacement, self.mesh.edges, *constants)
+            energy, gradient = kernels.elastic(displacement, self.mesh.edges, *constants)
         else:
             energy, gradient = self.strained(displacement)
         # In double precision, since a stiff solid's second differences cancel almost wholly.
@@ -108,14 +109,15 @@ class ElasticPrior:
     def hessian(self, displacement: Tensor) -> Tensor:
         """Gauss-Newton element matrices, shaped (cell, 8, 3, 8, 3). `coupling` is the rest."""
         f, shape = self.mesh.deformation_gradients(displacement), self.mesh.shape_gradients
-        pushed = torch.einsum("ctij,taj->ctai", f, shape)
-        outer = torch.einsum("ctai,ctbj->caibj", pushed, pushed)
-        metric = torch.einsum("ctij,tab->caibj", f @ f.mT, shape @ shape.mT)
-        total = (LAME * outer + outer.transpose(1, 3) + metric) * self._mu.view(-1, 1, 1, 1, 1)
+        pushed, mu = (shape @ f.mT).flatten(2), self._mu.view(-1, 1, 1)
+        outer = ((mu * pushed).mT @ pushed).view(-1, 8, 3, 8, 3)
+        metric = (mu * (f @ f.mT).flatten(2)).mT @ (shape @ shape.mT).flatten(1)
+        total = outer.mul(LAME).add_(outer.transpose(1, 3)).add_(metric.view(-1, 3, 3, 8, 8).permute(0, 3, 1, 4, 2))
         # The barrier counts from a little above where it starts, since steps and samples go there.
-        ratio, push = _crushing(f)
-        pushed = torch.einsum("ctij,taj->ctai", push * (1.5 - ratio / CRUSHED).clamp(0, 0.5)[..., None, None], shape)
-        return total + 4 * BARRIER * torch.einsum("ctai,ctbj->caibj", pushed, pushed)
+        near = (self.mesh.volume_ratios(displacement) < 1.5 * CRUSHED).any(1).nonzero()[:, 0]
+        ratio, push = _crushing(f[near])
+        pushed = (shape @ (push * (1.5 - ratio / CRUSHED).clamp(0, 0.5)[..., None, None]).mT).flatten(2)
+        return total.index_add_(0, near, (pushed.mT @ pushed).view(-1, 8, 3, 8, 3), alpha=4 * BARRIER)
 
 
 def _crushing(f: Tensor) -> tuple[Tensor, Tensor]:

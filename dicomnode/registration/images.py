@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import ndimage, spatial
+from scipy import spatial
 
 from dicomnode.errors import Refusal
-from dicomnode.geometry import polygons
-from dicomnode.geometry.body import AIR_HU, distance_to, find_body
+from dicomnode.geometry.body import AIR_HU, find_body
+from dicomnode.geometry.distances import distance_to
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.masks import grown
+from dicomnode.geometry.polygons import Raster
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
 
@@ -32,7 +34,8 @@ class Reference:
         image = Volume(ct.values.clamp(AIR_HU, DENSEST_HU), ct.grid)
         coarse = image.coarsened(MASK_MM)
         body = find_body(coarse)
-        near = distance_to(body, coarse.grid.spacing) <= 1.5 * MASK_MM
+        near = grown(body, 1, (1,))
+        near = grown(near | grown(body, 1, (2,)), 1, (0,)) | grown(near, 1, (2,))  # across faces and edges
         return cls(image, *(Volume.from_numpy(mask, coarse.grid, ct.device) for mask in (body, near)))
 
 
@@ -49,18 +52,19 @@ class Scan:
         grid, values = scan.grid, scan.numpy()
         flat = Grid.covering(grid.low, grid.high, 2.0, grid.frame)
         view = np.zeros((len(values), *flat.shape[1:]), np.float32)
+        raster = Raster(flat.x, flat.y)
         for plane, measured in zip(view, values > max(values.min(), -1024.0), strict=True):
             rows = np.flatnonzero(measured.any(1))
             if len(rows) > 2 and measured.any(0).sum() > 2:
                 ends = np.r_[measured.argmax(1)[rows], len(grid.x) - 1 - measured[:, ::-1].argmax(1)[rows]]
                 rim = np.c_[grid.x[ends], grid.y[np.r_[rows, rows]]]
                 hull = rim[spatial.ConvexHull(rim, qhull_options="QJ").vertices]
-                plane[:] = polygons.coverage([hull], flat.x, flat.y)
+                plane[:] = raster.coverage([hull])
         if not view.any():
             raise Refusal("The image to be registered is blank. Export it again.")
         # Grey values that are not HU are brought to their scale: air near -1000, soft tissue near 0.
         air, tissue = _air_and_tissue(values)
-        image = ((scan.values - air) * (1000 / (tissue - air)) + AIR_HU).clamp_(AIR_HU, DENSEST_HU)
+        image = (scan.values - air).mul_(1000 / (tissue - air)).add_(AIR_HU).clamp_(AIR_HU, DENSEST_HU)
         seen = Volume.from_numpy(view, Grid(flat.x, flat.y, grid.z, grid.frame), scan.device)
         return cls(Volume(image, grid), seen)
 
@@ -88,7 +92,7 @@ class Scan:
         low, high = grid.bounds
         even = Grid.covering(low - 2.0, high + 2.0, 2.0, grid.frame)
         inside = self.view.sample(even.points(self.view.device), 0.0).cpu().numpy() > 0.5
-        depth = ndimage.distance_transform_edt(inside, sampling=2.0) - 1.0
+        depth = distance_to(~inside, 2.0) - 1.0
         return Volume.from_numpy(depth, even, self.view.device)
 
 

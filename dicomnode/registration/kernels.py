@@ -1,57 +1,44 @@
 """The sampler's two hot loops, compiled for the CPU. Each has a plain torch twin, which other devices run.
 
-Displacements are (chain, node, 3). Each chain is one thread's, so no sum depends on the number of threads.
+Displacements are (chain, node, 3). Each gives the energies and their gradients.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from dicomnode.geometry.compiled import Share, inlined, parallel
+from dicomnode.geometry.lanes import WIDTH, all_below, every, load, store
+
 Constants = tuple[Any, ...]
-# Without the flags that let the compiler assume finite numbers: a fold's energy is infinite.
-compiled = numba.njit(error_model="numpy", fastmath={"contract", "reassoc", "arcp", "afn"})
+PARTS = 4  # of the image points, whatever the number of threads. Each has its own sums
 
 
-def parallel(function: Callable[..., None]) -> Callable[..., None]:
-    kernel = numba.njit(parallel=True)(function)
-    with suppress(RuntimeError):  # a service user may have no folder to write to, and then compiles each time
-        kernel.enable_caching()
-    return kernel
-
-
-def share_threads() -> None:
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    torch.set_num_threads(threads)  # the two share an OpenMP pool, which numba resizes when it starts
-
-
-def run(kernel: Callable[..., None], displacement: Tensor, *constants: Tensor | float) -> tuple[Tensor, Tensor]:
-    """A kernel's energies and gradients."""
-    share_threads()
+def elastic(displacement: Tensor, *constants: Tensor | float) -> tuple[Tensor, Tensor]:
     energy, gradient = torch.zeros(len(displacement), dtype=torch.float64), torch.zeros(displacement.shape)
-    plain = tuple(v.contiguous().numpy() if isinstance(v, Tensor) else np.float32(v) for v in constants)
-    kernel(displacement.contiguous().numpy(), plain, energy.numpy(), gradient.numpy())
+    _elastic_chains(len(displacement), displacement, energy, gradient, *constants)
     return energy, gradient
 
 
+def mismatch(displacement: Tensor, *constants: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The sum of (gain * (value - image(voxel - u)))^2 / 2, with `terms` (value, gain)."""
+    chains, nodes, _ = displacement.shape
+    padded = torch.cat([displacement, displacement.new_zeros(-chains % WIDTH, nodes, 3)])
+    lanes = padded.view(-1, WIDTH, 3 * nodes).mT
+    energy, gradient = torch.zeros(len(lanes), PARTS, WIDTH).double(), torch.zeros(len(lanes), PARTS, 3 * nodes, WIDTH)
+    _mismatch(len(lanes) * PARTS, lanes, energy, gradient, *constants)
+    return energy.sum(1).flatten()[:chains], gradient.sum(1).mT.reshape(-1, nodes, 3)[:chains]
+
+
 @parallel
-def elastic(u: np.ndarray, constants: Constants, energy: np.ndarray, gradient: np.ndarray) -> None:
-    for chain in numba.prange(len(u)):
+def _elastic_chains(share: Share, u: np.ndarray, energy: np.ndarray, gradient: np.ndarray, *constants: Any) -> None:
+    for chain in range(share[0], share[1], share[2]):
         energy[chain] = _elastic(u[chain], gradient[chain], constants)
 
 
-@parallel
-def mismatch(u: np.ndarray, constants: Constants, energy: np.ndarray, gradient: np.ndarray) -> None:
-    for chain in numba.prange(len(u)):
-        energy[chain] = _mismatch(u[chain], gradient[chain], constants)
-
-
-@compiled
+@inlined
 def _elastic(v: np.ndarray, g: np.ndarray, constants: Constants) -> float:
     edges, mu, lame, size_mm, crushed, barrier = constants
     total = 0.0
@@ -91,54 +78,81 @@ def _elastic(v: np.ndarray, g: np.ndarray, constants: Constants) -> float:
     return total
 
 
-@numba.njit(inline="always")
+@inlined
 def _column(v: np.ndarray, low: int, high: int, size_mm: float) -> tuple[float, float, float]:
     per_mm = 1.0 / size_mm
     return (v[high, 0] - v[low, 0]) * per_mm, (v[high, 1] - v[low, 1]) * per_mm, (v[high, 2] - v[low, 2]) * per_mm
 
 
-@numba.njit(inline="always")
+@inlined
 def _pull(g: np.ndarray, low: int, high: int, component: int, force: float) -> None:
     g[high, component] += force
     g[low, component] -= force
 
 
-@compiled
-def _mismatch(v: np.ndarray, g: np.ndarray, constants: Constants) -> float:
-    """The sum of (gain * (value - image(voxel - u)))^2 / 2, with `terms` (value, gain)."""
+@parallel
+def _mismatch(share: Share, u: np.ndarray, energy: np.ndarray, gradient: np.ndarray, *constants: Any) -> None:
     nodes, shares, voxels, terms, image, spacing_mm = constants
-    depth, height, width = image.shape
-    flat, total = image.ravel(), 0.0
-    for p in range(len(nodes)):
-        x, y, z = voxels[p, 0], voxels[p, 1], voxels[p, 2]
-        for corner in range(4):
-            node, share = np.uint32(nodes[p, corner]), shares[p, corner] / spacing_mm
-            x, y, z = x - share * v[node, 0], y - share * v[node, 1], z - share * v[node, 2]
-        value, sx, sy, sz = spline(flat, depth, height, width, x, y, z)
-        residual = terms[p, 1] * (terms[p, 0] - value)
-        total += residual * residual / 2
-        force = residual * terms[p, 1] / spacing_mm
-        for corner in range(4):
-            node, share = np.uint32(nodes[p, corner]), shares[p, corner] * force
-            g[node, 0] += share * sx
-            g[node, 1] += share * sy
-            g[node, 2] += share * sz
-    return total
+    (depth, height, width), flat, own = image.shape, image.ravel(), np.empty((4, WIDTH), np.float32)
+    for part in range(share[0], share[1], share[2]):
+        group, k = part // PARTS, part % PARTS
+        v, g, total = u[group], gradient[group, k], np.zeros(WIDTH)
+        for p in range(k * len(nodes) // PARTS, (k + 1) * len(nodes) // PARTS):
+            x = y = z = every(0)
+            for corner in range(4):
+                at, weight = 3 * nodes[p, corner], shares[p, corner] / spacing_mm
+                x, y, z = x - weight * load(v, at), y - weight * load(v, at + 1), z - weight * load(v, at + 2)
+            i, j, m = voxels[p, 0], voxels[p, 1], voxels[p, 2]
+            # Mostly, all chains are still in the point's own voxel, and so read the same ones.
+            is_inner = 1 < i < width - 2 and 1 < j < height - 2 and 1 < m < depth - 2
+            if is_inner and all_below(x * x, 0.25) and all_below(y * y, 0.25) and all_below(z * z, 0.25):
+                first = (int(m - 1) * height + int(j - 1)) * width + int(i - 1)
+                value, sx, sy, sz = _around(flat, height, width, first, x, y, z)
+            else:
+                store(own, 0, x + i)
+                store(own, 1, y + j)
+                store(own, 2, z + m)
+                for c in range(WIDTH):
+                    found = spline(flat, depth, height, width, own[0, c], own[1, c], own[2, c])
+                    own[3, c], own[0, c], own[1, c], own[2, c] = found
+                value, sx, sy, sz = load(own, 3), load(own, 0), load(own, 1), load(own, 2)
+            residual = terms[p, 1] * (terms[p, 0] - value)
+            store(own, 0, residual * residual)
+            for c in range(WIDTH):
+                total[c] += own[0, c]
+            for corner in range(4):
+                at, force = 3 * nodes[p, corner], shares[p, corner] * terms[p, 1] / spacing_mm * residual
+                store(g, at, load(g, at) + force * sx)
+                store(g, at + 1, load(g, at + 1) + force * sy)
+                store(g, at + 2, load(g, at + 2) + force * sz)
+        for c in range(WIDTH):
+            energy[group, k, c] = total[c] / 2
 
 
-@numba.njit(inline="always")
-def spline(
-    flat: np.ndarray, depth: int, height: int, width: int, x: np.float32, y: np.float32, z: np.float32
-) -> tuple[np.float32, np.float32, np.float32, np.float32]:
+@inlined
+def spline(flat: np.ndarray, depth: int, height: int, width: int, x: Any, y: Any, z: Any) -> tuple[Any, Any, Any, Any]:
     """A quadratic B-spline's value, and its slopes along x, y and z."""
-    i, wx, dx = _weights(x, width)
-    j, wy, dy = _weights(y, height)
-    k, wz, dz = _weights(z, depth)
-    value = sx = sy = sz = np.float32(0)
+    (i, x), (j, y), (k, z) = _nearest(x, width), _nearest(y, height), _nearest(z, depth)
+    return _around(flat, height, width, ((k - 1) * height + j - 1) * width + i - 1, x, y, z)
+
+
+@inlined
+def _nearest(position: np.float32, count: int) -> tuple[int, np.float32]:
+    """The voxel, which is not the outermost, and the way from it."""
+    position = min(position, np.float32(count - 2)) if position > 1 else np.float32(1)
+    nearest = int(position + np.float32(0.5))
+    return nearest, position - np.float32(nearest)
+
+
+@inlined
+def _around(flat: np.ndarray, height: int, width: int, first: int, x: Any, y: Any, z: Any) -> tuple[Any, Any, Any, Any]:
+    """Of the 27 voxels from the `first`, at offsets from the middle one that are numbers or lanes."""
+    (wx, dx), (wy, dy), (wz, dz) = _weights(x), _weights(y), _weights(z)
+    value = sx = sy = sz = zero = x - x
     for a in range(3):
-        plane = along_x = along_y = np.float32(0)
+        plane = along_x = along_y = zero
         for b in range(3):
-            at = ((k + a) * height + j + b) * width + i
+            at = first + (a * height + b) * width
             left, middle, right = flat[np.uint64(at)], flat[np.uint64(at + 1)], flat[np.uint64(at + 2)]
             row = wx[0] * left + wx[1] * middle + wx[2] * right
             plane, along_y = plane + wy[b] * row, along_y + dy[b] * row
@@ -148,15 +162,9 @@ def spline(
     return value, sx, sy, sz
 
 
-Three = tuple[np.float32, np.float32, np.float32]
-
-
-@numba.njit(inline="always")
-def _weights(position: np.float32, count: int) -> tuple[int, Three, Three]:
-    """The first of the three voxels of a quadratic B-spline, their weights, and the weights' derivatives."""
+@inlined
+def _weights(t: Any) -> tuple[tuple[Any, Any, Any], tuple[Any, Any, Any]]:
+    """Of three voxels, and the weights' derivatives."""
     half = np.float32(0.5)
-    position = min(position, np.float32(count - 2)) if position > 1 else np.float32(1)
-    nearest = int(position + half)
-    t = position - np.float32(nearest)
-    below, above = half - t, half + t
-    return nearest - 1, (half * below * below, np.float32(0.75) - t * t, half * above * above), (-below, -t - t, above)
+    below, above = t - half, t + half
+    return (half * below * below, np.float32(0.75) - t * t, half * above * above), (below, np.float32(-2) * t, above)

@@ -8,11 +8,12 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
+from dicomnode.geometry.distances import nearest_in
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.sampling import resample
+from dicomnode.geometry.scatter import put, take
 
 # A cube's corner is numbered by its bits: 1 for x, 2 for y, 4 for z.
 CORNERS = [(corner & 1, corner >> 1 & 1, corner >> 2) for corner in range(8)]
@@ -74,8 +75,7 @@ class Mesh:
 
     @cached_property
     def _nearest_free(self) -> Tensor:
-        index = ndimage.distance_transform_edt(~self.free.reshape(self.nodes.shape), None, False, True)
-        return torch.from_numpy(np.ravel_multi_index(tuple(index), self.nodes.shape).ravel()).to(self.device)
+        return torch.from_numpy(nearest_in(self.free.reshape(self.nodes.shape))[1].ravel()).to(self.device, torch.long)
 
     def filled(self, values: Tensor) -> Tensor:
         """(..., node, channel) values, continued from the solid to the nodes beyond it."""
@@ -175,13 +175,6 @@ class Quadrature:
         corners, weights = barycentric(local)
         return local.new_zeros(len(local), 8).scatter_(1, corners, weights)
 
-    def at_points(self, displacement: Tensor) -> Tensor:
-        """Node displacements at the image points, shaped (z, y, x, 3)."""
-        by_cell = self.weights @ displacement[self.mesh.lattice]
-        cubes = [n - 1 for n in self.mesh.nodes.shape]
-        blocks = by_cell.view(*cubes, self.k, self.k, self.k, 3).permute(0, 3, 1, 4, 2, 5, 6)
-        return blocks.reshape(*self.grid.shape, 3)
-
     def by_cell(self, values: Tensor) -> Tensor:
         """(z, y, x, channel) values regrouped as (cell, k^3, channel), in the solid."""
         nz, ny, nx = (n - 1 for n in self.mesh.nodes.shape)
@@ -193,11 +186,29 @@ class Quadrature:
         solid.view(-1)[self.mesh.cubes] = True
         return solid.repeat_interleave(self.k, 0).repeat_interleave(self.k, 1).repeat_interleave(self.k, 2)
 
-    def gradient(self, at_points: Tensor) -> Tensor:
-        return self.mesh.sum_at_nodes(self.weights.T @ self.by_cell(at_points))
+
+class Sites:
+    """Some points of a quadrature, in its solid. Values at them are shaped (channel, site)."""
+
+    def __init__(self, points: Quadrature, voxels: Tensor) -> None:
+        self._mesh, self._weights, device = points.mesh, points.weights, points.mesh.device
+        numbers = torch.arange(int(np.prod(points.grid.shape)), dtype=torch.int32, device=device)
+        by_cell = points.by_cell(numbers.view(*points.grid.shape, 1)).flatten()
+        numbers[by_cell] = torch.arange(len(by_cell), dtype=torch.int32, device=device)
+        self._places = numbers[voxels].long()
+        self._by_cell = torch.zeros(3, len(self._mesh.cells), len(self._weights), device=device)
+
+    def at(self, displacement: Tensor) -> Tensor:
+        """Of (node, 3) displacements."""
+        return take(displacement.T[:, self._mesh.cells] @ self._weights.T, self._places)
+
+    def gradient(self, force: Tensor) -> Tensor:
+        return self._mesh.sum_at_nodes((put(force, self._places, self._by_cell) @ self._weights).movedim(0, -1))
 
     def hessian(self, slopes: Tensor) -> Tensor:
-        """The sum of outer products of (z, y, x, 3) slopes, as (cell, 8, 3, 8, 3) element matrices."""
-        s = self.by_cell(slopes)
-        pairs = self.weights[:, :, None] * self.weights[:, None, :]
-        return torch.einsum("pab,cpij->caibj", pairs, s[..., None] * s[..., None, :])
+        """The sum of the slopes' outer products, as (cell, 8, 3, 8, 3) element matrices."""
+        by_cell, pairs = put(slopes, self._places, self._by_cell), self._weights[:, :, None] * self._weights[:, None]
+        found = slopes.new_empty(by_cell.shape[1], 8, 3, 8, 3)
+        for i, j in itertools.combinations_with_replacement(range(3), 2):
+            found[:, :, i, :, j] = found[:, :, j, :, i] = ((by_cell[i] * by_cell[j]) @ pairs.flatten(1)).view(-1, 8, 8)
+        return found

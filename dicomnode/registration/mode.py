@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +19,7 @@ from dicomnode.geometry.volume import Volume
 from dicomnode.registration.cholesky import Cholesky
 from dicomnode.registration.elasticity import ElasticPrior
 from dicomnode.registration.images import Reference, Scan
-from dicomnode.registration.mesh import Mesh, Quadrature
+from dicomnode.registration.mesh import Mesh, Quadrature, Sites
 from dicomnode.registration.similarity import Likelihood
 
 FINEST_MESH_MM = 8.0
@@ -35,6 +37,7 @@ LOCAL_PRIOR = 0.1  # the weight there of the whole mesh's estimate, against that
 @dataclass(frozen=True, eq=False)
 class Mode:
     points: Quadrature
+    sites: Sites  # the likelihood's
     displacement: Tensor
     likelihood: Likelihood  # adapted to it
     prior: ElasticPrior
@@ -72,41 +75,41 @@ def find_mode(
         points, centres = Quadrature(mesh, k), Quadrature(mesh, 1).grid
         likelihood = Likelihood(reference, scan, to_scan, points.grid, blur * detail_mm, points.in_solid(), robust)
         shear, temperature = SHEAR_PER_MM3 * _stiffness(points, reference), temperature.resampled_to(centres)
+        sites, factor = Sites(points, likelihood.voxels), None
         for _ in range(rounds):
             prior = ElasticPrior(mesh, shear / temperature.values.flatten()[mesh.cubes])
-            displacement, data, factor = _descend(likelihood, prior, points, displacement)
+            displacement, data, factor = _descend(likelihood, prior, sites, displacement, factor)
             if level:  # until the images are roughly aligned, they say nothing of the stiffness
                 temperature = _reheated(temperature, prior, displacement, data, factor.draw(16, generator))
             if size > 1:  # what a coarse mesh cannot follow looks like a stiff solid, which then follows even less
                 temperature.values.clamp_(min=1)
-            del factor
-    likelihood.adapt(points.at_points(displacement))
-    return Mode(points, displacement, likelihood, prior, shear / prior.shear_per_mm3)
+    likelihood.adapt(sites.at(displacement))
+    return Mode(points, sites, displacement, likelihood, prior, shear / prior.shear_per_mm3)
 
 
 def _descend(
-    likelihood: Likelihood, prior: ElasticPrior, points: Quadrature, start: Tensor
+    likelihood: Likelihood, prior: ElasticPrior, sites: Sites, start: Tensor, factor: Cholesky | None
 ) -> tuple[Tensor, Tensor, Cholesky]:
     """Up to four steps with a line search. Factoring the Hessian is most of the cost, so one serves them all."""
-    mesh, at = points.mesh, start
+    mesh, at, at_points = prior.mesh, start, sites.at(start)
     for iteration in range(4):
-        at_points = points.at_points(at)
         likelihood.adapt(at_points)
         (force, slopes), (elastic, gradient) = likelihood.linearised(), prior(at[None])
-        if not iteration:
-            data = points.hessian(slopes)
-            factor = Cholesky(mesh, data + prior.hessian(at), prior.coupling)
-        direction = -factor.solve(points.gradient(force) + gradient[0])
+        if not iteration or factor is None:
+            data = sites.hessian(slopes)
+            factor = Cholesky(mesh, data + prior.hessian(at), prior.coupling, factor)
+        direction = -factor.solve(sites.gradient(force) + gradient[0])
 
-        best, step = likelihood.energy(at_points) + elastic, torch.zeros_like(at)
+        best, step = likelihood.energy() + elastic, torch.zeros_like(at)
         for length in (1.0, 0.5, 0.2, 0.05):
             trial = mesh.without_folds(at, length * direction)
-            if likelihood.energy(points.at_points(at + trial)) + prior((at + trial)[None])[0] < best:
-                step = trial
+            if likelihood.energy(there := sites.at(at + trial)) + prior((at + trial)[None])[0] < best:
+                step, at_points = trial, there
                 break
         at = at + step
-        if step.norm(dim=1).sum() / mesh.free.sum() < 0.01 * points.grid.spacing[0]:
+        if step.norm(dim=1).sum() / mesh.free.sum() < 0.01 * likelihood.grid.spacing[0]:
             break
+    assert factor
     return at, data, factor
 
 
@@ -117,8 +120,8 @@ def _reheated(temperature: Volume, prior: ElasticPrior, mode: Tensor, data: Tens
     which is the trace of H^-1 times the likelihood's part of H. Where they determine few, the whole's estimate holds.
     """
     mesh, grid, now = prior.mesh, temperature.grid, temperature.values.flatten()[prior.mesh.cubes]
-    corners = draws[:, mesh.cells].flatten(2)
-    determined = torch.einsum("sca,cab,scb->c", corners, data.reshape(-1, 24, 24), corners) / len(draws)
+    corners = draws[:, mesh.cells].flatten(2).transpose(0, 1)
+    determined = (corners @ data.view(-1, 24, 24) * corners).sum((1, 2)) / len(draws)
     energy = 2 * prior.energy_by_cube(mode) * now
     sums = now.new_zeros(3, temperature.values.numel())
     sums[:, mesh.cubes] = torch.stack([energy, determined, torch.ones_like(now)])
@@ -129,7 +132,7 @@ def _reheated(temperature: Volume, prior: ElasticPrior, mode: Tensor, data: Tens
 
 
 def _covering(patient: Volume, size_mm: float) -> Mesh:
-    inside = patient.grid.points()[patient.values.cpu() > 0.5].numpy()
+    inside = patient.grid.centres_of(patient.numpy() > 0.5)
     nodes = Grid.covering(inside.min(0) - 2.0, inside.max(0) + 2.0, size_mm, patient.grid.frame)
     solid = np.zeros([n - 1 for n in nodes.shape], bool)
     solid[tuple(((inside - nodes.low) // size_mm).astype(int).T[::-1])] = True
@@ -140,5 +143,7 @@ def _stiffness(points: Quadrature, reference: Reference) -> Tensor:
     """Of each cube: the geometric mean over its tissues. The air around the patient only carries the skin along."""
     inside = reference.image.resampled_to(points.grid, 1.0).values * reference.body.resampled_to(points.grid).values
     hounsfield = points.by_cell(inside[..., None])[..., 0]
-    units, stiffness = np.transpose(TISSUES)
-    return hounsfield.new_tensor(np.exp(np.interp(hounsfield.cpu().numpy(), units, np.log(stiffness)).mean(1)))
+    logarithm = torch.full_like(hounsfield[:, 0], math.log(TISSUES[0][1]))
+    for (low, below), (high, above) in itertools.pairwise(TISSUES):
+        logarithm += math.log(above / below) / (high - low) * (hounsfield.clamp(low, high).mean(1) - low)
+    return logarithm.exp()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from dicomnode.geometry.compiled import compiles
 from dicomnode.registration import kernels
-from dicomnode.registration.mesh import Quadrature
-from dicomnode.registration.similarity import Likelihood
+from dicomnode.registration.mode import Mode
 
 POINTS_PER_CUBE = 30
 
@@ -20,31 +20,32 @@ class Observations:
     minima that trap a chain. The second is exact, on points that are kept in proportion to what they say.
     """
 
-    def __init__(self, likelihood: Likelihood, points: Quadrature, mode: Tensor, generator: torch.Generator) -> None:
-        fit, self._points, self._mode = likelihood.fit, points, mode
+    def __init__(self, mode: Mode, generator: torch.Generator) -> None:
+        likelihood, mesh, self._sites, self._mode = mode.likelihood, mode.points.mesh, mode.sites, mode.displacement
+        fit, grid = likelihood.fit, likelihood.grid
         force, slopes = likelihood.linearised()
         # By the size of the slope and not its square, or the skin would leave no points for the soft tissue.
-        says = slopes.view(-1, 3)[fit.voxels].norm(dim=1)
-        chance = (says * (POINTS_PER_CUBE * len(points.mesh.cells) / (says.sum() + 1e-12))).clamp(max=1)
+        says = slopes.square().sum(0).sqrt()
+        chance = (says * (POINTS_PER_CUBE * len(mesh.cells) / (says.sum() + 1e-12))).clamp(max=1)
         kept = (torch.rand(len(chance), generator=generator).to(chance.device) < chance).nonzero()[:, 0]
-        self._voxels, grid = fit.voxels[kept], likelihood.grid
+        self._kept, self._count = kept, len(says)
 
         self._spacing_mm, image = float(grid.spacing[0]), likelihood.ct_image.values
         self._image = torch.nn.functional.pad(image[None], (1,) * 6, "replicate")[0]
-        positions = grid.points(mode.device).view(-1, 3)[self._voxels]
-        self._nodes, self._shares = points.mesh.locate(positions)
-        self._index = torch.stack(torch.unravel_index(self._voxels, grid.shape)[::-1], dim=1) + 1.0
+        positions = likelihood.points.T[kept].contiguous()
+        self._nodes, self._shares = mesh.locate(positions)
+        self._index = grid.index(positions).round() + 1
         value, self._slope = self._interpolated(self._index)
         precision = (2 * fit.weight / (fit.spread + fit.residual**2))[kept] / chance[kept]
         self._terms = torch.stack([value, fit.gain[kept] * precision.sqrt()], dim=1)
-        self._tilt = points.gradient(force)
+        self._tilt = mode.sites.gradient(force)
 
     def __call__(self, displacement: Tensor) -> tuple[Tensor, Tensor]:
         """The energy and its gradient, for each of (chain, node, 3) displacements."""
         further = displacement - self._mode
-        if further.is_cpu:
+        if compiles(further):
             constants = self._nodes, self._shares, self._index, self._terms, self._image, self._spacing_mm
-            energy, gradient = kernels.run(kernels.mismatch, further, *constants)
+            energy, gradient = kernels.mismatch(further, *constants)
         else:
             energy, gradient = self.mismatched(further)
         return energy + (further * self._tilt).sum((1, 2), dtype=torch.float64), gradient + self._tilt
@@ -79,6 +80,6 @@ class Observations:
 
     def hessian(self) -> Tensor:
         """Gauss-Newton element matrices at the mode."""
-        slopes = self._slope.new_zeros(*self._points.grid.shape, 3)
-        slopes.view(-1, 3)[self._voxels] = self._terms[:, 1:] * self._slope
-        return self._points.hessian(slopes)
+        slopes = self._slope.new_zeros(3, self._count)
+        slopes[:, self._kept] = (self._terms[:, 1:] * self._slope).T
+        return self._sites.hessian(slopes)

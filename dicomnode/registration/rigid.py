@@ -21,7 +21,7 @@ def match_rigidly(reference: Reference, scan: Scan) -> RigidTransform:
     for spacing_mm, blur_mm in ((4.0, 3.0), (3.0, 1.5)):
         low, high = to_scan.inverse().box(*scan.view.grid.box_of(scan.view.numpy() > 0))
         grid = Grid.covering(low, high, spacing_mm, to_scan.from_frame)
-        to_scan = _refine(Likelihood(reference, scan, to_scan, grid, blur_mm), reference).then(to_scan)
+        to_scan = _refine(Likelihood(reference, scan, to_scan, grid, blur_mm)).then(to_scan)
     return to_scan
 
 
@@ -51,17 +51,15 @@ def _detail(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.tanh(values / 100)
 
 
-def _refine(likelihood: Likelihood, reference: Reference) -> RigidTransform:
+def _refine(likelihood: Likelihood) -> RigidTransform:
     grid = likelihood.grid
-    points, centre = grid.points(reference.image.device), (grid.low + grid.high) / 2
-    arms = (points - points.new_tensor(centre)).view(-1, 3)
+    points, centre = likelihood.points.T, (grid.low + grid.high) / 2
+    arms = (points - points.new_tensor(centre)).T
     motion = RigidTransform.identity(grid.frame, grid.frame)
     for _ in range(25):
-        displacement = motion(points) - points
-        likelihood.adapt(displacement)
+        likelihood.adapt((motion(points) - points).T.contiguous())
         force, slope = (
-            torch.cat([part.view(-1, 3), torch.linalg.cross(arms, part.view(-1, 3))], dim=1).double()
-            for part in likelihood.linearised()
+            torch.cat([part, torch.linalg.cross(arms, part, dim=0)]).double().T for part in likelihood.linearised()
         )
         step = -np.linalg.lstsq((slope.T @ slope).cpu().numpy(), force.sum(0).cpu().numpy())[0]
         matrix = np.eye(4)

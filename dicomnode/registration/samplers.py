@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from torch import Tensor
 from dicomnode.registration.cholesky import Cholesky
 from dicomnode.registration.mesh import Mesh
 
-Sampler = Literal["hmc", "laplace", "random-walk"]
 Energy = Callable[[Tensor], tuple[Tensor, Tensor]]  # (chain, node, 3) to the negative log density and its gradient
 Chains = Iterator[Tensor]  # every chain's displacement, draw after draw
 

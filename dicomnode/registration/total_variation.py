@@ -71,9 +71,9 @@ class Level:
     """The cost of a field on one step of the pyramid."""
 
     def __init__(self, fixed: Volume, moving: Volume, grid: Grid, seen: Volume | None, weight: float) -> None:
-        voxel_mm, device = float(np.cbrt(grid.spacing.prod())), fixed.device
+        voxel_mm = float(np.cbrt(grid.spacing.prod()))
         self.nodes = Grid.covering(grid.low, grid.high, max(NODE_MM, NODE_VOXELS * voxel_mm), grid.frame)
-        self._to_voxels = Resampling(self.nodes, grid, device)
+        self._to_voxels = Resampling(self.nodes, grid)
         self._spacing = fixed.values.new_tensor(grid.spacing).view(3, 1, 1, 1)
         self._fixed, moved = (side.reduced_to(grid).values for side in (fixed, moving))
         self._knots = coefficients(moved)
@@ -81,7 +81,7 @@ class Level:
         # Windows that lie closer than their own width would repeat each other.
         window = np.maximum(WINDOW_MM, WINDOW_VOXELS * grid.spacing)
         centres = Grid.covering(grid.low, grid.high, np.maximum(grid.spacing, window), grid.frame)
-        self._local = Resampling(grid, centres, device, window)
+        self._local = Resampling(grid, centres, window)
         self._mean, square = self._local(torch.stack([self._fixed, self._fixed**2]))
         variance = _variance(self._mean, square, 0.0)
         self._noise = _noise(variance[self._mean > TISSUE])

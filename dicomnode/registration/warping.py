@@ -5,13 +5,13 @@ The interpolation is a quadratic B-spline. A linear one has a kink at each voxel
 
 import itertools
 
-import numba
 import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
 
-from dicomnode.registration.kernels import compiled, parallel, share_threads, spline
+from dicomnode.geometry.compiled import Share, compiles, inlined, parallel
+from dicomnode.registration.kernels import spline
 
 
 def coefficients(image: Tensor) -> Tensor:
@@ -22,11 +22,10 @@ def coefficients(image: Tensor) -> Tensor:
 
 def warp(knots: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
     """The spline at each voxel plus its (3, z, y, x) shift in voxels, and its derivatives by that shift."""
-    if not knots.is_cpu:
+    if not compiles(knots, shifts):
         return warp_in_torch(knots, shifts)
-    share_threads()
     values, slopes = torch.empty(shifts.shape[1:]), torch.empty(shifts.shape)
-    _warp(knots.numpy(), shifts.contiguous().numpy(), values.numpy(), slopes.numpy())
+    _warp(len(values), knots, shifts, values, slopes)
     return values, slopes
 
 
@@ -50,14 +49,16 @@ def warp_in_torch(knots: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @parallel
-def _warp(knots: np.ndarray, shifts: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> None:
-    for z in numba.prange(len(values)):
-        _warp_slice(knots, shifts, values, slopes, z)
+def _warp(share: Share, knots: np.ndarray, shifts: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> None:
+    for z in range(share[0], share[1], share[2]):
+        _warp_slice(knots.ravel(), knots.shape, shifts, values, slopes, z)
 
 
-@compiled
-def _warp_slice(knots: np.ndarray, shifts: np.ndarray, values: np.ndarray, slopes: np.ndarray, z: int) -> None:
-    flat, (depth, height, width) = knots.ravel(), knots.shape
+@inlined
+def _warp_slice(
+    flat: np.ndarray, shape: tuple[int, ...], shifts: np.ndarray, values: np.ndarray, slopes: np.ndarray, z: int
+) -> None:
+    depth, height, width = shape
     for y in range(height - 2):
         for x in range(width - 2):
             u = np.float32(x + 1) + shifts[0, z, y, x]

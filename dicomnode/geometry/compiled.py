@@ -1,0 +1,143 @@
+"""Hot loops, compiled for the CPU by numba on first use and cached on disk, and the threads that run them.
+
+A kernel is given arrays, or the CPU's tensors, and writes its results into some of them. Nothing checks an index.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from dicomnode import __version__
+
+T, R = TypeVar("T"), TypeVar("R")
+Share = tuple[int, int, int]
+MOST_SIDE_BY_SIDE = 4  # each has its own arrays in memory
+
+# Without the flags that let the compiler assume finite numbers: a fold's energy is infinite, and unknown is NaN.
+_ARITHMETIC: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc", "arcp", "afn", "nsz"}}
+_INNER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_ARITHMETIC}
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)
+_launching = threading.Lock()  # without OpenMP, numba ends the process if two threads start its workers at once
+
+# Parts of kernels. An inlined one cannot allocate, and so counts no references.
+inlined = numba.njit(forceinline=True, _nrt=False, **_INNER)  # type: ignore[call-overload]
+called = numba.njit(**_INNER)
+
+
+def _cached(function: Callable[..., R], **options: Any) -> Callable[..., R]:
+    # numba compiles anew when a kernel's own file changes, but not when that of one of its parts does.
+    function.__qualname__ += f"_{__version__}"
+    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+    with suppress(RuntimeError):  # a service user may have no folder to write to, and then compiles each time
+        kernel.enable_caching()
+    return kernel
+
+
+def serial(function: Callable[..., R]) -> Callable[..., R]:
+    """A kernel that leaves Python to other threads meanwhile."""
+    kernel = _cached(function, **_ARITHMETIC)
+    return lambda *arguments: kernel(*map(_plain, arguments))
+
+
+def parallel(function: Callable[..., None]) -> Callable[..., None]:
+    """From `function(share, ...)`, which does the parts in `range(*share)`, a kernel `(count of parts, ...)`.
+
+    No two parts may write to one place, so no result depends on the number of threads.
+    """
+    kernel = _cached(function, **_ARITHMETIC)
+
+    def run(count: int, *arguments: Any) -> None:
+        plain, threads = tuple(map(_plain, arguments)), min(torch.get_num_threads(), count)
+        if threads > 1:
+            _on_threads(threads, lambda thread: kernel((thread, count, threads), *plain))
+        else:
+            kernel((0, count, 1), *plain)
+
+    return run
+
+
+def _on_threads(count: int, work: Callable[[int], None]) -> None:
+    """On torch's own, which would otherwise spin beside ours. A parallel loop in each kernel compiles far longer."""
+    outcomes: list[BaseException | None] = [RuntimeError("a kernel's thread did not run")] * count
+
+    def call(thread: int) -> None:
+        try:
+            work(thread)
+            outcomes[thread] = None
+        except BaseException as error:  # ctypes would print it, and go on
+            outcomes[thread] = error
+
+    with _launching:
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+        if torch.get_num_threads() != threads:  # the two share an OpenMP pool, which numba resizes when it starts
+            torch.set_num_threads(threads)
+        _each(count, _Callback(call))
+    if error := next(filter(None, outcomes), None):
+        raise error
+
+
+@partial(_cached, parallel=True)
+def _each(count: int, callback: Callable[[Any], None]) -> None:
+    for thread in numba.prange(count):
+        callback(np.intp(thread))
+
+
+def _plain(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return argument.contiguous().numpy()
+    return np.float32(argument) if type(argument) is float else argument
+
+
+def compiles(*tensors: Tensor) -> bool:
+    """Whether a kernel can take the place of its torch twin."""
+    return all(t.is_cpu and t.dtype == torch.float32 and not t.requires_grad for t in tensors)
+
+
+def parts_of(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map` with a core for each item, for work that has too many small steps to share each among the cores.
+
+    Only a few results are made ahead of the one that is read.
+    """
+    threads = torch.get_num_threads()
+    if threads == 1:
+        yield from map(work, items)
+        return
+    workers, ahead = min(threads, MOST_SIDE_BY_SIDE), list[Future[R]]()
+    pool = ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads // workers,))
+    try:
+        for item in items:
+            ahead.append(pool.submit(work, item))
+            if len(ahead) > workers:
+                yield ahead.pop(0).result()
+        while ahead:
+            yield ahead.pop(0).result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # the last value that any thread has set is that of later threads
+
+
+class remembered(cached_property[R]):
+    """Without the one lock for all instances that Python 3.11 has. Two threads may both compute it."""
+
+    def __init__(self, function: Callable[[Any], R]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
+
+
+def _take_threads(count: int) -> None:
+    torch.get_num_threads()  # the first use in a thread sets its number, and would undo ours
+    torch.set_num_threads(count)
