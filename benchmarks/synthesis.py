@@ -92,7 +92,7 @@ def invariants() -> None:
         core = Volume.from_numpy(ndimage.distance_transform_edt(lungs, ct.grid.spacing[::-1]) > 6, ct.grid)
         for asked in (5, 15, 30):
             breathing = Breathing(ct, anatomy.thorax, predict(model, ct, anatomy.thorax, asked), EXHALE)
-            inhale, after = breathing.ends[1], breathing.ends[1].image().numpy() + 1000
+            inhale, after = breathing.at(INHALE), breathing.at(INHALE).image().numpy() + 1000
             descent = np.percentile(-breathing.travel_mm(voxels[lungs])[:, 2], 95)
             least = min(float(j.values.min()) for j in (inhale.move.jacobian(), inhale.move.forward().jacobian()))
             bone, before = breathing.travel_mm(voxels[spine]).norm(dim=1), ct.numpy() + 1000

@@ -59,7 +59,7 @@ def test_the_lungs_that_are_found_are_the_phantoms(breathing):
 def test_the_diaphragm_moves_as_far_as_was_asked_and_nothing_folds(breathing):
     lungs = breathing.thorax.grid.points()[breathing.thorax.lungs]
     assert np.percentile(-breathing.travel_mm(lungs)[:, 2], 95) == pytest.approx(15, abs=0.2)
-    assert breathing.ends[1].move.jacobian().values.min() > 0.2
+    assert breathing.at(INHALE).move.jacobian().values.min() > 0.2
 
 
 def test_the_abdomen_follows_the_lung_slides_and_spine_and_couch_stay(breathing):
@@ -72,7 +72,7 @@ def test_the_abdomen_follows_the_lung_slides_and_spine_and_couch_stay(breathing)
 
 def test_the_lungs_keep_their_mass_as_they_fill(breathing):
     inside = ndimage.binary_erosion(phantom.organs(GRID.points())["Body"] > 12)
-    exhale, inhale = (phase.image().numpy()[inside] for phase in breathing.ends)
+    exhale, inhale = (breathing.at(state).image().numpy()[inside] for state in (EXHALE, INHALE))
     exhale, inhale = (hu[hu < -500] + 1000 for hu in (exhale, inhale))
     assert len(inhale) > 1.08 * len(exhale)
     assert inhale.sum() == pytest.approx(exhale.sum(), rel=0.02)
@@ -83,7 +83,7 @@ def test_lung_is_diluted_where_it_swells_and_not_elsewhere(breathing):
     even = Volume(torch.where(lungs.resampled_to(GRID).values > 0.5, -800.0, breathing.ct.values), GRID)
     still = DisplacementField(torch.zeros(3, *grid.shape), grid, "a")
     swelling = Volume(1 + 0.1 * (grid.points()[..., 2] < 10), grid)
-    moved = Scanned(even, breathing.thorax).moved(still, still, swelling)
+    moved = Scanned(even, breathing.thorax).moved(still.vectors[2], still, swelling)
     upper, lower = moved.sample(torch.tensor([[-62.0, 2, 50], [-72, 2, -35]])) + 1000
     assert upper / lower == pytest.approx(1.1, abs=0.01)
 
@@ -92,7 +92,7 @@ def test_lung_that_leaves_the_scan_does_not_make_the_rest_denser(breathing):
     short = breathing.ct[GRID.window(np.r_[GRID.low[:2], -80], GRID.high)]
     thorax = Thorax.of(short)
     vectors = resample(torch.from_numpy(breathing.motion.whole), breathing.thorax.grid, thorax.grid).numpy()
-    cut = Breathing(short, thorax, SlidingMotion(thorax.grid, short.device, 1.5 * vectors), EXHALE).ends[1].image()
+    cut = Breathing(short, thorax, SlidingMotion(thorax.grid, short.device, 1.5 * vectors), EXHALE).at(INHALE).image()
     whole = breathing.at(State(1.5, 1.5)).image().resampled_to(short.grid).values
     lung = (whole < -700) & (phantom.organs(short.grid.points())["Body"] > 12)
     assert float(cut.values[lung].median()) == pytest.approx(float(whole[lung].median()), abs=4)
@@ -113,7 +113,7 @@ def test_no_field_folds_tissue_however_wild_it_is():
     assert DisplacementField(torch.from_numpy(whole), grid, "a").jacobian().values.min() < 0
     move = SlidingMotion(grid, torch.device("cpu"), whole, half).between(State(0.3, 0.2), State(1.7, 1.6))
     assert move.jacobian().values.min() > 0
-    assert move.slide.vectors.abs().max() > 3
+    assert move.vectors[2].abs().max() > 3
 
 
 def test_the_envelope_is_as_much_longer_than_the_target_as_the_breaths_reach(breathing):

@@ -1,8 +1,9 @@
 """CT Image Storage."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 from pydicom import Dataset, uid
@@ -13,6 +14,7 @@ from dicomnode.dicom.header import Header
 from dicomnode.dicom.layout import Layout
 from dicomnode.dicom.pixels import stored_values
 from dicomnode.dicom.series import Series
+from dicomnode.dicom.slices import Encoded, Slices, encoded
 from dicomnode.dicom.values import numbers
 from dicomnode.dicom.writing import code, decimals, derived_uid, item, new_object, pixel_attributes, reference
 from dicomnode.errors import Refusal
@@ -89,39 +91,57 @@ def derived_images(source: Series, key: str) -> list[Header]:
     ]
 
 
-def write_ct(
-    volume: Volume, source: Series, key: str, label: str, series_number: int, derivation: str
-) -> Iterator[Dataset]:
+def write_ct(volume: Volume, source: Series, key: str, label: str, series_number: int, derivation: str) -> Slices:
     """A derived series with the source's geometry, pixel for pixel."""
     if not volume.grid.same_as(grid_of(source)):
         raise ValueError("a derived CT must be on its source's grid")
     like, layout = parse(source.first.path, pixels=False), layout_of(source)
     kvp = _decimal(frames_in(like)[_index(source.first)], "KVP")
-    slope = max(1, int(np.ceil(max(float(volume.values.max()), -float(volume.values.min())) / 32767)))
-    for number, (header, plane) in enumerate(zip(source.images, volume.numpy(), strict=True), 1):
-        image = new_object(like, uid.CTImageStorage, "CT", key, label, series_number, number)
-        purpose = code("121322", "Source image for image processing operation")
-        image.update(
+    slope = max(1, int(np.ceil(max(abs(float(end)) for end in volume.values.aminmax()) / 32767)))
+    pixels = np.empty((len(source.images), *layout.size), "<i2")
+    for stored, plane in zip(pixels, volume.numpy(), strict=True):
+        np.rint(layout.to_stored(plane if slope == 1 else plane / slope), out=stored, casting="unsafe")
+    shared = new_object(like, uid.CTImageStorage, "CT", key, label, series_number)
+    shared.update(
+        item(
+            ImageType=["DERIVED", "SECONDARY", "AXIAL"],
+            DerivationDescription=derivation,
+            AcquisitionNumber=None,
+            Laterality=None,
+            PatientPosition=like.get("PatientPosition"),
+            KVP=decimals(kvp) if kvp else None,  # planning systems choose their HU calibration by it
+            WindowCenter=-400,
+            WindowWidth=1600,
+            RescaleIntercept=0,
+            RescaleSlope=slope,
+            **image_plane(source.first.detail["position"], layout),
+            **pixel_attributes(pixels[0]),
+        )
+    )
+    del shared.PixelData
+    if source.is_lossy:
+        shared.LossyImageCompression = "01"  # PS3.3 C.7.6.1.1.5: it stays so in all that is derived
+    uids = [derived_uid(key, "CT", number) for number in range(1, len(pixels) + 1)]
+    return Slices(shared, _in_every_series(source), uids, pixels)
+
+
+@lru_cache(1)
+def _in_every_series(source: Series) -> list[Encoded]:
+    """What each slice has of its own, and has alike in all that is derived from one source."""
+    purpose = [code("121322", "Source image for image processing operation")]
+    return [
+        encoded(
             item(
-                ImageType=["DERIVED", "SECONDARY", "AXIAL"],
-                DerivationDescription=derivation,
-                SourceImageSequence=[reference(header, PurposeOfReferenceCodeSequence=[purpose])],
-                AcquisitionNumber=None,
-                Laterality=None,
-                PatientPosition=like.get("PatientPosition"),
-                KVP=decimals(kvp) if kvp else None,  # planning systems choose their HU calibration by it
-                SliceThickness=decimals(np.abs(np.gradient(source.z))[number - 1].round(3)),
-                WindowCenter=-400,
-                WindowWidth=1600,
-                RescaleIntercept=0,
-                RescaleSlope=slope,
-                **image_plane(header.detail["position"], layout),
-                **pixel_attributes(layout.to_stored(np.rint(plane / slope)).astype("<i2")),
+                InstanceNumber=number,
+                SourceImageSequence=[reference(header, PurposeOfReferenceCodeSequence=purpose)],
+                SliceThickness=decimals(thickness),
+                ImagePositionPatient=decimals(header.detail["position"]),
             )
         )
-        if source.is_lossy:
-            image.LossyImageCompression = "01"  # PS3.3 C.7.6.1.1.5: it stays so in all that is derived
-        yield image
+        for number, (header, thickness) in enumerate(
+            zip(source.images, np.abs(np.gradient(source.z)).round(3), strict=True), 1
+        )
+    ]
 
 
 def image_plane(position: Sequence[float], layout: Layout) -> dict[str, object]:

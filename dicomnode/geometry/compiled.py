@@ -107,18 +107,19 @@ def parts_of(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def side_by_side(work: Callable[[T], R], items: Iterable[T], most: int = MOST_SIDE_BY_SIDE) -> Iterator[R]:
     """`map` with a core for each item, for work that has too many small steps to share each among the cores.
 
-    Only a few results are made ahead of the one that is read.
+    Only a few results are made ahead of the one that is read. Until the last is, the reader too has only its share.
     """
     threads = torch.get_num_threads()
-    if threads == 1:
+    if (workers := min(threads, most, MOST_SIDE_BY_SIDE)) < 2:
         yield from map(work, items)
         return
-    workers, ahead = min(threads, MOST_SIDE_BY_SIDE), list[Future[R]]()
+    ahead = list[Future[R]]()
     pool = ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads // workers,))
     try:
+        _take_threads(threads // workers)
         for item in items:
             ahead.append(pool.submit(work, item))
             if len(ahead) > workers:

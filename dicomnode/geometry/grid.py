@@ -15,6 +15,7 @@ from dicomnode.geometry.compiled import compiles
 from dicomnode.geometry.trilinear import Axes, Axis
 
 Window = tuple[slice, slice, slice]  # (z, y, x)
+EVERYWHERE: Window = slice(None), slice(None), slice(None)
 
 
 def require_frame(expected: str, received: str) -> None:

@@ -113,8 +113,18 @@ def refine(values: Tensor, grid: Grid, spacing_mm: float) -> tuple[Tensor, Grid]
 
 def gradient(values: Tensor, grid: Grid) -> Tensor:
     """Central differences per mm, shaped (channel, 3, z, y, x) with the derivatives in x, y, z order."""
-    bands = [Band.of(np.gradient(np.eye(len(axis)), axis, axis=0)) for axis in grid.axes]
-    return torch.stack([band(values, k) for k, band in enumerate(bands)], dim=1)
+    return torch.stack([derivative(values, grid, k) for k in range(3)], dim=1)
+
+
+def derivative(values: Tensor, grid: Grid, axis: int) -> Tensor:
+    """Along x (0), y (1) or z (2)."""
+    return _differences(grid.axes[axis].astype(float).tobytes())(values, axis)
+
+
+@lru_cache(32)
+def _differences(centres: bytes) -> Band:
+    axis = np.frombuffer(centres)
+    return Band.of(np.gradient(np.eye(len(axis)), axis, axis=0))
 
 
 def _bands(grid: Grid, to: Grid, blur_mm: ArrayLike, cropped: bool) -> list[Band]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dicomnode.geometry import trilinear
+from dicomnode.geometry import inverse, trilinear
 from dicomnode.geometry.compiled import compiles
 from dicomnode.geometry.grid import Grid, require_frame
 from dicomnode.geometry.sampling import among, gradient, resample, sample
@@ -66,7 +66,7 @@ class DisplacementField:
     @classmethod
     def from_positions(cls, positions: Tensor, grid: Grid, to_frame: str) -> DisplacementField:
         """The field that takes each voxel centre to its (z, y, x, 3) position."""
-        return cls((positions - grid.points(positions.device)).movedim(-1, 0).contiguous(), grid, to_frame)
+        return cls(grid.points(positions.device).neg_().add_(positions).movedim(-1, 0), grid, to_frame)
 
     @property
     def device(self) -> torch.device:
@@ -96,38 +96,15 @@ class DisplacementField:
 
     def preimage(self, points: Tensor) -> Tensor:
         """The points that this field takes to the given ones."""
-        found, error_mm = self.nearest_preimage(points)
-        if error_mm > self.grid.spacing.min() / 2:
-            raise ArithmeticError(f"the field has no inverse: {error_mm:.1f} mm of error remain")
-        return found
+        return inverse.preimage(self.vectors, self.grid, points)
 
     def approximate_preimage(self, points: Tensor) -> Tensor:
         """Good enough for a contour or a picture, also where the field slides and has no inverse."""
         return self.nearest_preimage(points, 0.05)[0]
 
     def nearest_preimage(self, points: Tensor, tolerance_mm: float = 0.01) -> tuple[Tensor, float]:
-        """With the largest distance by which one still misses.
-
-        A fixed-point iteration. Damping the later steps lets it converge where tissue is stretched
-        to more than twice its length, or sheared as at the pleura.
-        """
-        if compiles(self.vectors, points):
-            out = points.new_empty(3, points.numel() // 3)
-            missed_mm = np.zeros(trilinear.parts(out.shape[1]), np.float32)
-            given = self.vectors.flatten(1), self.grid.lookup, *trilinear.flat(points), float(tolerance_mm)
-            trilinear.preimage(len(missed_mm), *given, out, missed_mm)
-            return out.T.view(points.shape), float(missed_mm.max(initial=0))
-        targets = points.reshape(-1, 3)
-        first = sample(self.vectors, self.grid, targets)
-        found, active = targets - first, (first.abs().amax(1) > tolerance_mm).nonzero()[:, 0]
-        for step in range(trilinear.MOST_STEPS):
-            error = self(found[active]) - targets[active]
-            unsettled = error.abs().amax(1) > tolerance_mm
-            active, error = active[unsettled], error[unsettled]
-            if not len(active):
-                break
-            found[active] -= error * float(trilinear.damping.py_func(step))
-        return found.reshape(points.shape), float(error.abs().max()) if len(active) else 0.0
+        """With the largest distance by which one still misses."""
+        return inverse.nearest_preimage(self.vectors, self.grid, points, tolerance_mm)
 
     def inverse(self, grid: Grid) -> DisplacementField:
         """The inverse map, on a grid in `to_frame`."""

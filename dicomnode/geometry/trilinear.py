@@ -38,7 +38,7 @@ def flat(points: Tensor) -> tuple[Tensor, tuple[int, int]]:
 
 
 @inlined
-def _clamped(index: Any, last: Any) -> tuple[Any, Any]:
+def clamped(index: Any, last: Any) -> tuple[Any, Any]:
     """The voxel below, which has another above it if there are two, and the share of the way there. NaN is 0."""
     index = index if index > 0 else float32(0)
     index = index if index < last else last
@@ -56,7 +56,7 @@ def _searched(position: Any, centres: np.ndarray, below: int) -> tuple[Any, Any]
             below += half if centres[uintp(below + half)] <= position else 0
             span -= half
     start = centres[uintp(below)]
-    return below, _clamped((position - start) / (centres[uintp(below + 1)] - start), float32(1))[1]
+    return below, clamped((position - start) / (centres[uintp(below + 1)] - start), float32(1))[1]
 
 
 @inlined
@@ -69,7 +69,7 @@ def locate(axes: Axes, positions: np.ndarray, count: int, voxels: np.ndarray) ->
         size = np.int32(len(axis.centres))
         if axis.per_mm:
             for p in range(count):
-                below, along[p] = _clamped((along[p] - axis.first) * axis.per_mm, axis.last_index)
+                below, along[p] = clamped((along[p] - axis.first) * axis.per_mm, axis.last_index)
                 voxels[p] = voxels[p] * size + below
         else:
             guess = 0
@@ -223,6 +223,7 @@ def damping(step: int) -> float32:
 def preimage(
     share: Share,
     vectors: np.ndarray,
+    first: int,
     axes: Axes,
     points: np.ndarray,
     strides: tuple[int, int],
@@ -230,11 +231,11 @@ def preimage(
     out: np.ndarray,
     missed_mm: np.ndarray,
 ) -> None:
-    """As `DisplacementField.nearest_preimage` has it. `out` is (3, point), and `missed_mm` is by block."""
+    """As `inverse.nearest_preimage` has it. `out` is (3, point), and `missed_mm` is by block."""
     targets, positions, moves = (
         np.empty((3, BLOCK), float32),
         np.empty((3, BLOCK), float32),
-        np.empty((3, BLOCK), float32),
+        np.zeros((3, BLOCK), float32),
     )
     voxels, active = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.uintp)
     for start in _starts(share):
@@ -247,8 +248,8 @@ def preimage(
         worst = float32(0)
         for step in range(-1, MOST_STEPS):
             locate(axes, positions, count, voxels)
-            for k in range(3):
-                read(vectors[k], axes, positions, voxels, count, moves[k])
+            for k in range(len(vectors)):
+                read(vectors[k], axes, positions, voxels, count, moves[first + k])
             left, rate, worst = 0, damping(step), float32(0)
             for n in range(count):
                 p = active[n]

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dicomnode.geometry.compiled import remembered
+from dicomnode.geometry.grid import EVERYWHERE, Grid
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
@@ -28,18 +30,18 @@ class Phase:
     scan: Scanned
     move: Move
 
-    @cached_property
+    @remembered
     def forward(self) -> DisplacementField:
         return self.move.forward()
 
-    @cached_property
+    @remembered
     def backward(self) -> DisplacementField:
         return self.move.backward(self.scan.thorax.grid)
 
     def image(self) -> Volume:
-        if not (self.move.slide.vectors.any() or self.move.swell.vectors.any()):
+        if not any(self.move.vectors.aminmax()):
             return self.scan.ct
-        return self.scan.moved(self.move.slide, self.backward, self.move.jacobian())
+        return self.scan.moved(self.move.vectors[2], self.backward, self.move.jacobian())
 
     def structures(self, structures: Iterable[Structure]) -> list[Structure]:
         """Couch, bolus and isocentre stay where they were drawn."""
@@ -60,41 +62,43 @@ class Breathing:
     def _scan(self) -> Scanned:
         return Scanned(self.ct, self.thorax)
 
-    def move(self, state: State) -> Move:
-        return self.motion.between(self.ct_state, state)
+    def move(self, state: State, near: Grid | None = None) -> Move:
+        return self.motion.between(self.ct_state, state, near)
 
     def at(self, state: State) -> Phase:
         return Phase(self._scan, self.move(state))
 
-    @cached_property
-    def ends(self) -> tuple[Phase, Phase]:
-        return self.at(EXHALE), self.at(INHALE)
-
     @property
     def breath(self) -> DisplacementField:
         """The change from end-exhale to end-inhale."""
-        exhale, inhale = (phase.forward for phase in self.ends)
-        return DisplacementField(inhale.vectors - exhale.vectors, inhale.grid, inhale.to_frame)
+        exhale, inhale = (self.move(state).forward() for state in (EXHALE, INHALE))
+        inhale.vectors.sub_(exhale.vectors)
+        return inhale
 
     def envelopes(
         self, named: Mapping[Structure, Structure], reach: tuple[float, float], states: Sequence[State]
     ) -> list[Structure]:
         """Everywhere that each target may go: at those states, and at each tenth of a breath within the reach."""
         steps = [*np.arange(np.ceil(10 * reach[0]), 10 * reach[1]) / 10, *reach]
-        ends = [self.move(State(step, step)) for step in (*reach, sum(reach) / 2)] if named else []
+        ends = [State(step, step) for step in (*reach, sum(reach) / 2)]
         deepest: dict[Structure, Volume] = {}
         for target in named:
-            path = torch.stack([move(self.ct.values.new_tensor(target.vertices())) for move in ends])
+            path = torch.stack([self.moved(end, self.ct.values.new_tensor(target.vertices())) for end in ends])
             if grid := target.contouring_grid(self.ct.grid, torch.cat([path - 3, path + 3])):  # room for hysteresis
                 deepest[target] = Volume(self.ct.values.new_full(grid.shape, -1.0), grid)
         for state in {*states, *(State(step, step) for step in steps)} if deepest else ():
-            move = self.move(state)
             for target, depth in deepest.items():
                 # The phases' own fields, on the same nodes, so that the envelope holds their contours.
-                window = self.thorax.grid.window(depth.grid.low - 10, depth.grid.high + 10) or np.s_[:, :, :]
-                depth.values.clamp_(min=target.depth_on(depth.grid, move.backward(self.thorax.grid[window])).values)
+                window = self.thorax.grid.window(depth.grid.low - 10, depth.grid.high + 10) or EVERYWHERE
+                backward = self.move(state, nodes := self.thorax.grid[window]).backward(nodes)
+                depth.values.clamp_(min=target.depth_on(depth.grid, backward).values)
         return [roi.outlining(deepest[t], 0.0, self.ct.grid.z) if t in deepest else roi for t, roi in named.items()]
 
     def travel_mm(self, points: Tensor) -> Tensor:
         """The (x, y, z) motion of points of the CT, from end-exhale to end-inhale."""
-        return self.ends[1].move(points) - self.ends[0].move(points)
+        return self.moved(INHALE, points) - self.moved(EXHALE, points)
+
+    def moved(self, state: State, points: Tensor) -> Tensor:
+        """Where (n, 3) points of the CT are in a state."""
+        low, high = (ends.double().cpu().numpy() for ends in points.aminmax(dim=0)) if len(points) else np.zeros((2, 3))
+        return self.move(state, Grid.covering(low, high, high - low + 1, self.ct.grid.frame))(points)

@@ -26,7 +26,7 @@ def predict(
     """With `diaphragm_mm`, scaled to exactly that excursion. `surface_mm` alone is for a model that takes it."""
     grid = thorax.grid
     if isinstance(model, PopulationModel):
-        in_lungs, continuation = model.in_lungs(grid.points().numpy()[thorax.lungs]), Continuation(thorax, thorax.lungs)
+        in_lungs, continuation = model.in_lungs(grid.centres_of(thorax.lungs)), Continuation(thorax, thorax.lungs)
         return SlidingMotion(grid, ct.device, continuation(in_lungs, diaphragm_mm), None, continuation.mobility)
 
     size, amplitude_mm = int(model.size), surface_mm

@@ -145,7 +145,7 @@ class Breaths:
     def deviations(self, state: float) -> Tensor:
         """From the most likely place in that state, shaped (point, sample, 3)."""
         own, likely_own = self.motions.own_states[:, None], self.motions.orbit.own_state
-        return (state - own) * self.sampled - (state - likely_own) * self.likely
+        return (self.sampled * (state - own).expand(-1, 3).contiguous()).sub_(self.likely, alpha=state - likely_own)
 
 
 def ellipsoids(deviations: Tensor, confidence: float) -> tuple[Tensor, Tensor]:

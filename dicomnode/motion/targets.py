@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import ndimage, signal
+from scipy import fft, ndimage
 from torch import Tensor
 
 from dicomnode.geometry.distances import distance_to
@@ -92,7 +92,7 @@ class Reach:
             steps = deviations[:, ::-1] / self._step
             edges = [np.arange(-half - 0.5, half + 1) for half in np.ceil(np.abs(steps).max(0)).clip(max=mask.shape)]
             kernel = np.histogramdd(steps, edges)[0].astype(np.float32) / len(steps)
-            total += share * signal.fftconvolve(mask.astype(np.float32), kernel, "same")
+            total += share * _convolved(mask.astype(np.float32), kernel)
         return Volume.from_numpy(total.clip(0, 1), self.grid).resampled_to(self._on_slices(image))
 
     def _on_slices(self, image: Grid) -> Grid:
@@ -131,6 +131,14 @@ def _moved(target: Structure, field: DisplacementField, grid: Grid) -> Volume:
     nodes = Grid.covering(grid.low, grid.high, max(2.5, 2 * grid.spacing[0]), grid.frame)
     origins = field.approximate_preimage(nodes.points(field.device))
     return target.depth_on(grid, DisplacementField.from_positions(origins, nodes, nodes.frame))
+
+
+def _convolved(values: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """With one of odd sizes. scipy.signal has this, but takes longer to import than all else here to compute."""
+    half = np.array(kernel.shape) // 2
+    shape = [fft.next_fast_len(int(n), True) for n in values.shape + 2 * half]
+    whole = fft.irfftn(fft.rfftn(values, shape) * fft.rfftn(kernel, shape), shape)
+    return np.asarray(whole[tuple(map(slice, half, half + values.shape))])
 
 
 def _some(points: Tensor) -> Tensor:

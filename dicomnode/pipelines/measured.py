@@ -132,7 +132,7 @@ def follow_measured(
     centre = drawn[0].interior().mean(0).numpy() if drawn else _where_it_moves(orbit.breath, reference)
     loop = Loop(reference.image, centre, structures, drawn, shifted)
     for percent, state, series, field in zip(percents, orbit.states, scan.series, measured.fields, strict=True):
-        loop.add(percent, state, read_ct(series).to(device), field.approximate_preimage)
+        loop.add([percent], state, read_ct(series).to(device), field.approximate_preimage)
     about = regions, reference.image, centre, loop, None, targets, doses, commissioning
     return MotionResult(summary, case.ct.first, objects(), paths, *about)
 

@@ -75,9 +75,11 @@ class Predicted:
     def motions(self) -> Motions:
         breathing, thorax = self.breathing, self.breathing.thorax
         orbit = Orbit.predicted(breathing, self.cycle, self.diaphragm_mm)
-        lung_points, generator = thorax.grid.points().numpy()[thorax.lungs], torch.Generator().manual_seed(self.seed)
+        lung_points, generator = thorax.grid.centres_of(thorax.lungs), torch.Generator().manual_seed(self.seed)
         errors = Errors.between_patients(load_population(), lung_points, self.diaphragm_mm, generator)
-        errors = replace(errors, mobility=(breathing.ct.values.new_tensor(breathing.motion.mobility), thorax.grid))
+        errors = replace(
+            errors, mobility=(torch.as_tensor(breathing.motion.mobility, device=breathing.ct.device), thorax.grid)
+        )
         orbit = orbit.centred() if self.series.is_projection and len(self.series.averaged) == 100 else orbit
         return Motions.around(orbit, errors, self.amplitude.spread(self.cycle), self.state_known, self.seed)
 
@@ -112,8 +114,10 @@ class Predicted:
             yield f"The model was trained on breaths of up to {float(model.deepest_mm):.0f} mm; this one is scaled up."
         if (position := text(parse(self.series.first.path, pixels=False), "PatientPosition"))[2:] not in ("", "S"):
             yield f"The patient does not lie on the back ({position}). The motion takes no account of posture."
-        points = breathing.thorax.grid.points(breathing.ct.device)[breathing.thorax.lungs][::20]
-        if (gone := float((~breathing.ct.grid.contains(breathing.ends[1].move(points))).float().mean())) > 0.005:
+        points = breathing.ct.values.new_tensor(breathing.thorax.grid.centres_of(breathing.thorax.lungs)[::20])
+        if (
+            gone := float((~breathing.ct.grid.contains(breathing.moved(STATES["inhale"], points))).float().mean())
+        ) > 0.005:
             yield f"At end-inhale, {gone:.0%} of the lung has moved out of the CT. Send a CT that reaches further down."
 
 

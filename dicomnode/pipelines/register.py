@@ -22,7 +22,6 @@ from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.alignment import Aligned, Alignment
 from dicomnode.pipelines.devices import choose_device
-from dicomnode.pipelines.image_files import read_image
 from dicomnode.pipelines.result import Result, digests, provenance
 from dicomnode.pipelines.settings import Method, Progress, Settings, no_progress
 from dicomnode.pipelines.tv_alignment import TvAlignment
@@ -41,6 +40,8 @@ class Side:
     def read(cls, path: Path, role: str, scratch: Path) -> Side:
         """A DICOM folder or zip with one series, or an image file. Only FIXED's structures are used."""
         if path.name.lower().endswith(IMAGE_SUFFIXES):
+            from dicomnode.pipelines.image_files import read_image  # SimpleITK is slow to import
+
             return cls(read_image(path, role))
         headers = read_inputs([path], scratch).require_readable()
         collection = Collection(headers)

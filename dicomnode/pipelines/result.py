@@ -9,6 +9,7 @@ from pydicom import Dataset
 
 from dicomnode import __version__
 from dicomnode.dicom.header import Header
+from dicomnode.dicom.slices import Slices
 
 NOTICE = "Research software, not a cleared medical device. Not for clinical decisions without independent checks."
 
@@ -17,7 +18,7 @@ NOTICE = "Research software, not a cleared medical device. Not for clinical deci
 class Result:
     summary: dict[str, Any]
     patient: Header | None  # any object of theirs, for the report's heading
-    objects: Iterable[Dataset | Path]  # may be computed as it is read, and so read only once
+    objects: Iterable[Dataset | Slices | Path]  # may be computed as it is read, and so read only once
     points: list[dict[str, float]] | None
 
 

@@ -5,13 +5,16 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydicom import Dataset
 
+from dicomnode.dicom.slices import Slices
 from dicomnode.dicom.writing import fit_character_set
 from dicomnode.errors import Refusal
 
@@ -78,18 +81,31 @@ def _settle(staging: Path, folder: Path) -> None:
     sync(folder.parent)
 
 
-def save_object(source: Dataset | Path, folder: Path) -> None:
+def save_object(source: Dataset | Slices | Path, folder: Path) -> list[Path]:
     """As MODALITY_SERIESNUMBER/UID.dcm. One that was saved so before is linked, and takes no more room."""
     if isinstance(source, Path):
-        target = folder / source.parent.name / source.name
-    else:
-        target = folder / f"{source.Modality}_{source.SeriesNumber}" / f"{source.SOPInstanceUID}.dcm"
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(source, Path):
-        target.hardlink_to(source)
-    else:
+        (series := folder / source.parent.name).mkdir(parents=True, exist_ok=True)
+        (series / source.name).hardlink_to(source)
+        return [series / source.name]
+    dataset = source.shared if isinstance(source, Slices) else source
+    (series := folder / f"{dataset.Modality}_{dataset.SeriesNumber}").mkdir(parents=True, exist_ok=True)
+    if isinstance(source, Dataset):
         fit_character_set(source)
-        source.save_as(target, enforce_file_format=True)
+        source.save_as(target := series / f"{source.SOPInstanceUID}.dcm", enforce_file_format=True)
+        return [target]
+    for uid, pieces in source.files():
+        with (series / f"{uid}.dcm").open("wb") as stream:
+            stream.writelines(pieces)
+    return [series / f"{uid}.dcm" for uid in source.uids]
+
+
+@contextmanager
+def saving(folder: Path) -> Iterator[Callable[[Dataset | Slices | Path], None]]:
+    """`save_object`, while another thread waits for the disk, so that little is left to wait for at the end."""
+    with ThreadPoolExecutor(1) as pool:
+        waits: list[Iterator[None]] = []
+        yield lambda source: waits.append(pool.map(sync, save_object(source, folder)))
+        list(chain(*waits))  # the system tells of a failed write only once
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ from pydicom import Dataset
 from dicomnode.dicom.ct import derived_images, read_ct, write_ct
 from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.rtstruct import read_structures, write_structures
+from dicomnode.dicom.slices import Slices
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
+from dicomnode.geometry.compiled import side_by_side
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
@@ -40,6 +43,7 @@ from dicomnode.pipelines.views import Loop
 
 FIRST_SERIES_NUMBER = 4000
 LABEL = "SYNTH 4D"
+MOST_VOXELS_AT_ONCE = 100_000_000  # of the phases that are made side by side
 
 
 def synthesize(
@@ -93,7 +97,7 @@ def synthesize(
             "The CT may have caught the tumour at either end of a breath, so the envelopes reach a whole breath "
             "each way, beyond the phases. If its state is known, give --input-state."
         )
-    moves = [breathing.move(state) for state in phases.values()]
+    moves = [partial(breathing.moved, state) for state in phases.values()]
     summary = provenance("synthesize", settings.of("synthesize"), ct.device.type, case.inputs) | {
         **predicted.facts,
         "lung_volume_cc": round(thorax.lung_volume_cc),
@@ -112,7 +116,7 @@ def synthesize(
     centre = drawn[0].interior().mean(0).numpy() if drawn else low + (high - low) * [0.25, 0.6, 0.5]
     loop = Loop(ct, centre, structures, drawn, envelopes)
 
-    def objects() -> Iterator[Dataset]:
+    def objects() -> Iterator[Dataset | Slices]:
         yield from _phases(
             case, breathing, structures, envelopes, phases, key, predicted.derivation, settings, progress, loop
         )
@@ -123,7 +127,7 @@ def synthesize(
     paths = regions = None
     if points is not None:
         start = ct.values.new_tensor(points)
-        moved = ((percent, state.diaphragm, breathing.move(state)(start)) for percent, state in phases.items())
+        moved = ((percent, state.diaphragm, breathing.moved(state, start)) for percent, state in phases.items())
         paths, regions = followed(start, moved, predicted.motions, settings.confidence)
     return MotionResult(summary, case.ct.first, objects(), paths, regions, ct, centre, loop, cycle, targets, doses)
 
@@ -139,32 +143,37 @@ def _phases(
     settings: Settings,
     progress: Progress,
     loop: Loop,
-) -> Iterator[Dataset]:
-    """One phase at a time, so that only the running average and MIP stay in memory."""
-    like = parse(case.ct.first.path, pixels=False)
+) -> Iterator[Dataset | Slices]:
+    """A few phases at a time, so that only the running average and MIP stay in memory."""
+    like, ct = parse(case.ct.first.path, pixels=False), breathing.ct
 
-    def series(number: int, label: str, image: Volume, drawn: Sequence[Structure]) -> Iterator[Dataset]:
+    def series(number: int, label: str, image: Volume, drawn: Sequence[Structure]) -> Iterator[Dataset | Slices]:
         own_key = f"{key} {number}"
-        yield from write_ct(image, case.ct, own_key, label, FIRST_SERIES_NUMBER + number, derivation)
+        yield write_ct(image, case.ct, own_key, label, FIRST_SERIES_NUMBER + number, derivation)
         if drawn:
             images = derived_images(case.ct, own_key)
             yield write_structures(drawn, images, like, own_key, label, FIRST_SERIES_NUMBER + 100 + number, derivation)
 
-    total, brightest = torch.zeros_like(breathing.ct.values), torch.full_like(breathing.ct.values, -torch.inf)
-    distinct = list(dict.fromkeys(phases.values()))
-    for done, state in enumerate(distinct):
-        progress("Writing the phases", 0.2 + 0.8 * done / (len(distinct) + 1))
-        phase = breathing.at(state)
-        image, drawn = phase.image(), phase.structures(structures)
-        torch.maximum(brightest, image.values, out=brightest)
+    def made(state: State | None) -> tuple[Volume | None, list[Structure]]:
+        """Without a state, the average's structures."""
+        phase = breathing.at(state or State(*np.mean(list(phases.values()), axis=0).round(9)))
+        if state is None:
+            return None, [*phase.structures(structures), *envelopes]
+        image = phase.image()
+        loop.add([percent for percent in phases if phases[percent] == state], state.diaphragm, image, phase.backward)
+        return image, phase.structures(structures)
+
+    total, brightest = torch.zeros_like(ct.values), torch.full_like(ct.values, -torch.inf)
+    distinct = [*dict.fromkeys(phases.values()), None]
+    found = side_by_side(made, distinct, MOST_VOXELS_AT_ONCE // ct.values.numel() if ct.values.is_cpu else 1)
+    for done, (state, (image, drawn)) in enumerate(zip(distinct, found, strict=True)):
+        progress("Writing the phases", 0.2 + 0.75 * done / len(distinct))
         for number, percent in enumerate(phases):
-            if phases[percent] == state:
+            if image and phases[percent] == state:
                 total += image.values
-                loop.add(percent, state.diaphragm, image, phase.backward)
+                torch.maximum(brightest, image.values, out=brightest)
                 label = settings.phase_description.format(percent=f"{percent:.1f}", rounded=f"{percent:.0f}")
                 yield from series(number, label, image, drawn)
 
-    progress("Writing the average and the MIP", 0.9)
-    drawn = [*breathing.at(State(*np.mean(list(phases.values()), axis=0).round(9))).structures(structures), *envelopes]
-    yield from series(len(phases), f"{LABEL}, AVG", Volume(total / len(phases), breathing.ct.grid), drawn)
-    yield from series(len(phases) + 1, f"{LABEL}, MIP", Volume(brightest, breathing.ct.grid), drawn)
+    yield from series(len(phases), f"{LABEL}, AVG", Volume(total.div_(len(phases)), ct.grid), drawn)
+    yield from series(len(phases) + 1, f"{LABEL}, MIP", Volume(brightest, ct.grid), drawn)

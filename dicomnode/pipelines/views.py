@@ -139,10 +139,10 @@ class Loop:
         ]
         self.frames: dict[float, tuple[float, list[View]]] = {}  # by percentage: the state of breath, and the planes
 
-    def add(self, percent: float, state: float, image: Volume, to_drawn: Callable[[Tensor], Tensor]) -> None:
+    def add(self, percents: Sequence[float], state: float, image: Volume, to_drawn: Callable[[Tensor], Tensor]) -> None:
         views = []
         for section, still in zip(self._sections, self._still, strict=True):
             origins = to_drawn(section.points(image.device))
             moving = {name: outlines_of(section, rois, origins) for name, rois in self._moving.items()}
             views.append(View.of(section, image=section.values(image), **still, **moving))
-        self.frames[percent] = state, views
+        self.frames.update(dict.fromkeys(percents, (state, views)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft, stats
+from scipy import fft, special
 
 AIMED_RHAT, MOST_RHAT, LEAST_EFFECTIVE = 1.05, 1.1, 100.0
 
@@ -33,8 +33,10 @@ def diagnose(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     half = len(values) // 2
     split = np.concatenate([values[:half], values[-half:]], axis=1)
     total = split.shape[0] * split.shape[1]
-    ranks = stats.rankdata(split.reshape(total, -1), axis=0)
-    split = stats.norm.ppf((ranks - 0.375) / (total + 0.25)).reshape(split.shape)
+    quantities = split.reshape(total, -1).T
+    ends = [[np.searchsorted(np.sort(each), each, side) for side in ("left", "right")] for each in quantities]
+    ranks = np.mean(ends, axis=1).T + 0.5  # equal values share their mean rank
+    split = special.ndtri((ranks - 0.375) / (total + 0.25)).reshape(split.shape)
 
     within = split.var(0, ddof=1).mean(0) + 1e-12
     pooled = within * (half - 1) / half + split.mean(0).var(0, ddof=1)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
-from skimage.registration import phase_cross_correlation
 
 from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid
@@ -26,6 +25,8 @@ def match_rigidly(reference: Reference, scan: Scan) -> RigidTransform:
 
 
 def _best_shift(reference: Reference, scan: Scan) -> RigidTransform:
+    from skimage.registration import phase_cross_correlation
+
     fixed, moving = reference.image.coarsened(SEARCH_MM), scan.image.coarsened(SEARCH_MM)
     seen, whole = (
         scan.view_depth.resampled_to(moving.grid).numpy() > SEARCH_MM,

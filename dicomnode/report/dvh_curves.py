@@ -3,11 +3,9 @@
 import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from dicomnode.dose.bands import CURVE, Band
 from dicomnode.dose.dvh import ROUND_WIDTHS, WHOLE
@@ -16,6 +14,9 @@ from dicomnode.pipelines.dvh import Histograms
 from dicomnode.pipelines.motion_result import MotionResult
 from dicomnode.pipelines.typed import as_text
 from dicomnode.report.colours import BLACK, BLUE, GREEN, ORANGE, PINK, SKY, VERMILION
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 COLOURS = BLUE, ORANGE, GREEN, VERMILION, PINK, SKY, BLACK
 DASHED = {"tps": "in the RTDOSE", "planned": "planned"}
@@ -74,8 +75,11 @@ def write_table(curves: Sequence[Curve], path: Path) -> None:
                 table.writerow([as_text(curve.roi), curve.kind, f"{gray:.6g}", f"{percent:.4f}", cc, coverage])
 
 
-def plot(curves: Sequence[Curve]) -> Figure:
+def plot(curves: Sequence[Curve]) -> "Figure":
     """As many ROIs in each panel as there are colours that anyone can tell apart."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
     by_roi: dict[str, dict[str, Curve]] = {}
     for curve in curves:
         by_roi.setdefault(curve.roi, {})[curve.kind] = curve

@@ -10,11 +10,10 @@ from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import dvh_table
 from dicomnode.pipelines.dvh import Histograms
 from dicomnode.pipelines.findings import report_label
-from dicomnode.pipelines.image_files import write_field
 from dicomnode.pipelines.motion_result import MotionResult
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
-from dicomnode.pipelines.staging import save_object, write_whole
+from dicomnode.pipelines.staging import save_object, saving, write_whole
 from dicomnode.report import dvh_curves
 from dicomnode.report.course import course_report
 from dicomnode.report.html import as_html, render, templates
@@ -26,11 +25,14 @@ COURSE_SERIES_NUMBER, MOTION_SERIES_NUMBER = 5005, 4900
 
 def write_result(result: Result, folder: Path) -> None:
     """Into a folder from `staged`, which makes it appear whole or not at all."""
+    from dicomnode.pipelines.image_files import write_field
+
     (folder / "dicom").mkdir()
-    for dataset in result.objects:
-        save_object(dataset, folder / "dicom")
-    _write_summary(result.summary, folder)
-    _write_report(result, folder)
+    with saving(folder / "dicom") as save:
+        for each in result.objects:
+            save(each)
+        _write_summary(result.summary, folder)
+        _write_report(result, folder)
     _write_rows(result.points, folder / "points.csv")
     if isinstance(result, MotionResult):
         _write_rows(result.regions, folder / "regions.csv")

@@ -12,7 +12,6 @@ from dicomnode.pipelines.dvh import SHOWN, Histograms
 from dicomnode.pipelines.evaluate import Evaluation, rows_of
 from dicomnode.pipelines.register import Registration
 from dicomnode.pipelines.result import Result
-from dicomnode.report import dvh_curves, evaluation, figures
 from dicomnode.report.colours import LEVELS
 from dicomnode.report.document import Bitmap, Document, number, percent, spans, whose
 from dicomnode.report.doses import with_unit
@@ -46,6 +45,8 @@ def _data_url(image: Bitmap | Drawing) -> str:
 
 
 def _pictures(result: Result) -> dict[str, Any]:
+    from dicomnode.report import dvh_curves, evaluation, figures  # matplotlib's figures are slow to import
+
     if isinstance(result, Histograms):
         return {
             "shown": shown_metrics(result.summary, SHOWN),
