@@ -58,7 +58,8 @@ def _hounsfield(stored: np.ndarray, frame: Dataset, name: str) -> np.ndarray:
     slope, intercept = _decimal(frame, "RescaleSlope"), _decimal(frame, "RescaleIntercept")
     if not slope or intercept is None:
         raise Refusal(f"{name} has no rescale slope and intercept, so no HU. Export it again.")
-    values = stored * np.float64(slope) + intercept
+    values = stored * np.float64(slope)
+    values += intercept
     padding, limit = frame.get("PixelPaddingValue"), frame.get("PixelPaddingRangeLimit")
     if isinstance(padding, int):
         # Scanners disagree on whether the attribute is signed: read its bits as the pixels' are read.
@@ -98,9 +99,11 @@ def write_ct(volume: Volume, source: Series, key: str, label: str, series_number
     like, layout = parse(source.first.path, pixels=False), layout_of(source)
     kvp = _decimal(frames_in(like)[_index(source.first)], "KVP")
     slope = max(1, int(np.ceil(max(abs(float(end)) for end in volume.values.aminmax()) / 32767)))
-    pixels = np.empty((len(source.images), *layout.size), "<i2")
-    for stored, plane in zip(pixels, volume.numpy(), strict=True):
-        np.rint(layout.to_stored(plane if slope == 1 else plane / slope), out=stored, casting="unsafe")
+    planes = volume.numpy()
+
+    def pixels(index: int) -> np.ndarray:
+        return np.rint(layout.to_stored(planes[index] if slope == 1 else planes[index] / slope)).astype("<i2", "C")
+
     shared = new_object(like, uid.CTImageStorage, "CT", key, label, series_number)
     shared.update(
         item(
@@ -115,13 +118,12 @@ def write_ct(volume: Volume, source: Series, key: str, label: str, series_number
             RescaleIntercept=0,
             RescaleSlope=slope,
             **image_plane(source.first.detail["position"], layout),
-            **pixel_attributes(pixels[0]),
+            **pixel_attributes(pixels(0)),
         )
     )
-    del shared.PixelData
     if source.is_lossy:
         shared.LossyImageCompression = "01"  # PS3.3 C.7.6.1.1.5: it stays so in all that is derived
-    uids = [derived_uid(key, "CT", number) for number in range(1, len(pixels) + 1)]
+    uids = [derived_uid(key, "CT", number) for number in range(1, len(planes) + 1)]
     return Slices(shared, _in_every_series(source), uids, pixels)
 
 

@@ -29,6 +29,7 @@ from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
 CERTAIN = 255  # the stored value of a probability of 1
+SLICES = 16  # that are resampled at once
 STAND_IN = "1.2."  # with its index, the UID of a slice while highdicom has it: frames share their real one
 ANATOMY = "91723000", "SCT", "Anatomical Structure"
 TARGET = "130041", "DCM", "RT Target"
@@ -112,7 +113,9 @@ def _encoded_frames(probability: Volume, series: Series) -> Iterator[tuple[int, 
     low[2], high[2] = probability.grid.z[0] - 0.005, probability.grid.z[-1] + 0.005
     if (window := grid.window(low, high)) is None:
         return
-    stored = (probability.resampled_to(grid[window]).values.clamp(0, 1) * CERTAIN).round().byte().cpu().numpy()
+    slabs = (grid[window][start : start + SLICES, :, :] for start in range(0, len(grid[window].z), SLICES))
+    values = (probability.resampled_to(slab).values.clamp_(0, 1).mul_(CERTAIN).round_().byte() for slab in slabs)
+    stored = (part for slab in values for part in slab.cpu().numpy())
     frame = np.zeros(grid.shape[1:], np.uint8)
     for index, part in zip(range(len(series.images))[window[0]], stored, strict=True):
         if part.any():

@@ -1,6 +1,6 @@
 """A series of images that we write. What they share is encoded once, and not for each of a thousand slices."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -31,21 +31,22 @@ class Slices:
     shared: Dataset
     own: Sequence[Encoded]  # what each has instead, or besides
     uids: Sequence[str]
-    pixels: np.ndarray  # (slice, row, column), of 16 bits
+    pixels: Callable[[int], np.ndarray]  # of each, like the shared PixelData and in its place
 
     def files(self) -> Iterator[tuple[str, list[bytes | memoryview]]]:
         """Each one's UID, and its bytes in pieces."""
         fit_character_set(self.shared)
+        self.shared["PixelData"].VR = "OW"
         shared, meta = encoded(self.shared, self.shared.get("SpecificCharacterSet")), deepcopy(self.shared.file_meta)
         meta.MediaStorageSOPClassUID, meta.MediaStorageSOPInstanceUID = self.shared.SOPClassUID, self.uids[0]
         validate_file_meta(meta)  # which adds the rest
         in_meta = encoded(meta)
-        (pixel_data,) = encoded([DataElement("PixelData", "OW", self.pixels[0].tobytes())]).values()
-        for own, uid, plane in zip(self.own, self.uids, self.pixels, strict=True):
+        before_pixels = shared.pop(self.shared["PixelData"].tag)[: -len(self.shared.PixelData)]
+        for index, (own, uid) in enumerate(zip(self.own, self.uids, strict=True)):
             start = _joined(in_meta | encoded([DataElement("MediaStorageSOPInstanceUID", "UI", uid)]))
             length = _joined(encoded([DataElement("FileMetaInformationGroupLength", "UL", len(start))]))
             body = _joined(shared | own | encoded([DataElement("SOPInstanceUID", "UI", uid)]))
-            yield uid, [PREFIX + length + start + body + pixel_data[: -plane.nbytes], plane.data]
+            yield uid, [PREFIX + length + start + body + before_pixels, self.pixels(index).data]
 
 
 def _joined(elements: Encoded) -> bytes:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from dicomnode.dose.dvh import AT_LEAST, BINS, USUAL, Asked, Dvh, Region
 from dicomnode.dose.metrics import Metric
+from dicomnode.dose.ordering import ascending
+from dicomnode.geometry.scatter import take
 from dicomnode.geometry.volume import Volume
 
 PERCENTILES = (2.5, 97.5)
@@ -67,7 +69,7 @@ class Probe:
         """One point from each layer of the planned DVH. The layers are thinnest at its ends, where metrics look."""
         device = region.points.device
         order = torch.randperm(len(region.points), generator=generator).to(device)
-        order = order[plan.sample(region.points[order]).argsort(stable=True)]
+        order = order[ascending(plan.sample(region.points)[order])[1]]
         reached = region.weights_cc[order].cumsum(0) / region.weights_cc.sum()
         edges = (1 - torch.linspace(0, torch.pi, POINTS + 1, dtype=torch.float64, device=device).cos()) / 2
         chosen = torch.searchsorted(reached, (edges[1:] + edges[:-1]) / 2).clamp(max=len(order) - 1)
@@ -93,12 +95,12 @@ class Probe:
         return Band(whole, rows, tuple(metric.name for metric in asked.metrics), widths, shifted[2:])
 
     def _rows(self, doses: Tensor, whole: Dvh, asked: Asked) -> np.ndarray:
-        ordered, order = doses.sort(dim=1, descending=True)
-        shares = self.shares[order]
-        reached = shares.cumsum(1) - shares / 2
+        ordered, order = ascending(doses)
+        shares = take(self.shares[None], order.flatten()).view_as(order)
+        reached = shares.cumsum(1).sub_(shares, alpha=0.5)
 
         def dose_at(hottest: np.ndarray) -> Tensor:
-            wanted = doses.new_tensor(hottest).repeat(len(doses), 1)
+            wanted = doses.new_tensor(1 - hottest).repeat(len(doses), 1)
             above = torch.searchsorted(reached, wanted).clamp_(1, len(self.shares) - 1)
             start, end = reached.gather(1, above - 1), reached.gather(1, above)
             along = ((wanted - start) / (end - start).clamp(min=1e-9)).clamp_(0, 1)
@@ -109,11 +111,13 @@ class Probe:
             if metric.is_volume:
                 counted = (doses >= metric.at * gray * AT_LEAST) ^ (metric.kind == "CV")
                 return counted.float() @ self.shares * (100 if metric.unit == "%" else float(whole.volume_cc[0]))
-            if metric.kind == "Dmean":
-                return doses @ self.shares / gray
-            return dose_at(np.array([whole.share_of(metric)]))[:, 0] / gray
+            return (
+                doses @ self.shares if metric.kind == "Dmean" else found[:, len(CURVE) + levels.index(metric)]
+            ) / gray
 
-        return torch.column_stack([dose_at(CURVE / 100), *map(value, asked.metrics)]).cpu().numpy()
+        levels = [metric for metric in asked.metrics if not metric.is_volume and metric.kind != "Dmean"]
+        found = dose_at(np.r_[CURVE / 100, [*map(whole.share_of, levels)]])
+        return torch.column_stack([found[:, : len(CURVE)], *map(value, asked.metrics)]).cpu().numpy()
 
 
 def _row(dvh: Dvh, asked: Asked) -> np.ndarray:

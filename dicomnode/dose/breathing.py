@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -44,8 +45,11 @@ def along(
     cloud: Cloud | RecalculatedCloud, centres: Tensor, breaths: Tensor, swings: Swings, planned: Tensor
 ) -> Tensor:
     """For tissue that swings to and fro about its mid-position, on a straight line. Samples are followed so."""
-    doses = (share * collected(cloud, centres.add(breaths, alpha=swing), planned) for swing, share in swings)
-    return sum(doses, planned.new_zeros(()))
+    starts, steps = (each.movedim(-1, 0).contiguous() for each in (centres, breaths))  # which kernels read as it lies
+    doses = (
+        collected(cloud, starts.add(steps, alpha=swing).movedim(0, -1), planned).mul_(share) for swing, share in swings
+    )
+    return reduce(Tensor.add_, doses)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from dicomnode.dose import radiobiology
 from dicomnode.dose.accumulation import Accumulation, Day
 from dicomnode.dose.bands import PERCENTILES, POINTS, Band, Probe
-from dicomnode.dose.dvh import USUAL, Asked, Region
+from dicomnode.dose.dvh import USUAL, Asked, Dvh, Region
 from dicomnode.dose.tissue import Tissue
 from dicomnode.dose.variation import Variation
+from dicomnode.geometry.compiled import side_by_side
 from dicomnode.geometry.volume import Volume
 
 VOXELS_AT_ONCE = 20_000_000  # times samples
@@ -45,6 +47,44 @@ class CourseDose:
     spread: Tensor  # half the width of the 95% interval, at each point that was to be mapped
 
 
+@dataclass(frozen=True, eq=False)
+class _Sums:
+    """After some fractions, of the doses and of their squares: most likely on the grid and at the probes, and sampled there."""
+
+    done: int
+    planned: Volume  # one fraction
+    likely: Tensor
+    at_points: Tensor
+    sampled: Tensor
+    by_registration: Tensor | None  # the sampled dose if the breathing were known
+
+    def record(
+        self, stages: Sequence[str], in_history: bool, asked: Asked, roi: tuple[int, tuple[Probe, Dvh, Outcome]]
+    ) -> None:
+        k, (probe, plan, outcome) = roi
+        own, grid, ratio = slice(k * POINTS, (k + 1) * POINTS), self.planned.grid, outcome.alpha_beta_gy
+        dose, centre, sampled = Volume(self.likely[0], grid), self.at_points[:, own], self.sampled[:, own]
+        band = probe.band(plan.scaled(self.done), dose, centre[0], sampled[0], asked)
+        if in_history:
+            outcome.history.append(band.without_samples())
+        if "counted" in stages and self.by_registration is not None:
+            registered = self.by_registration[own]
+            for source, part in (
+                ("registration", registered),
+                ("breathing", centre[0, :, None] + sampled[0] - registered),
+            ):
+                outcome.split[source] = probe.band(plan, dose, centre[0], part, asked)
+        if stages:
+            gray = self.planned.values
+            plan = probe.region.dvh(Volume(radiobiology.bed(gray, gray**2, ratio), grid))
+            effect, at, each = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (self.likely, centre, sampled))
+            bed = probe.band(plan.scaled(self.done), Volume(effect, grid), at, each).without_samples()
+            for stage in stages:
+                outcome.bands.update(
+                    {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}
+                )
+
+
 def follow_course(
     accumulation: Accumulation,
     variation: Variation,
@@ -63,7 +103,6 @@ def follow_course(
     points = torch.cat([*(probe.points for probe in probes), mapped])
     tissue = Tissue(points, accumulation, variation.lattice, variation.count)
 
-    # The sums of the doses and of their squares: most likely on the grid and at the probes, and sampled there.
     likely, sampled = planned.values.new_zeros(2, *grid.shape), points.new_zeros(2, len(points), variation.count)
     at_points, shares = points.new_zeros(2, len(points)), dict[str, Tensor]()
     still, by_registration = torch.zeros_like(likely[0]), points.new_zeros(())
@@ -82,27 +121,16 @@ def follow_course(
             low, high = np.percentile(drawn, PERCENTILES, axis=1, method="weibull") if len(mapped) else np.empty((2, 0))
         stages = [name for name, at in (("counted", schedule.total), ("projected", schedule.planned)) if at == done]
         in_history = done <= (schedule.delivered or 0)
-        for k, (probe, outcome) in enumerate(zip(probes, outcomes, strict=True) if stages or in_history else ()):
-            centre, own = (sums[:, k * POINTS : (k + 1) * POINTS] for sums in (at_points, sampled))
-            ratio = outcome.alpha_beta_gy
-            band = probe.band(plans[k].scaled(done), Volume(likely[0], grid), centre[0], own[0], asked)
-            if in_history:
-                outcome.history.append(band.without_samples())
-            if "counted" in stages and accumulation.breathing:
-                registered = by_registration[k * POINTS : (k + 1) * POINTS]
-                for source, part in (
-                    ("registration", registered),
-                    ("breathing", centre[0, :, None] + own[0] - registered),
-                ):
-                    outcome.split[source] = probe.band(plans[k], Volume(likely[0], grid), centre[0], part, asked)
-            if stages:
-                plan = probe.region.dvh(Volume(radiobiology.bed(planned.values, planned.values**2, ratio), grid))
-                effect, at, each = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (likely, centre, own))
-                bed = probe.band(plan.scaled(done), Volume(effect, grid), at, each).without_samples()
-                for stage in stages:
-                    outcome.bands.update(
-                        {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}
-                    )
+        if stages or in_history:
+            so_far = _Sums(
+                done, planned, likely, at_points, sampled, by_registration if accumulation.breathing else None
+            )
+            list(
+                side_by_side(
+                    partial(so_far.record, stages, in_history, asked),
+                    enumerate(zip(probes, plans, outcomes, strict=True)),
+                )
+            )
     means = {name: Volume(share, grid) for name, share in shares.items()}
     total, squares = (Volume(values, grid) for values in counted)
     return CourseDose(total, Volume(still, grid), squares, means, outcomes, points.new_tensor((high - low) / 2))

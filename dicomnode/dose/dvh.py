@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from dicomnode.dose.metrics import STANDARD, Metric
 from dicomnode.dose.quadrature import Placement, weighted_points
+from dicomnode.geometry.compiled import compiles, serial
 from dicomnode.geometry.grid import require_frame
+from dicomnode.geometry.scatter import kept
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
@@ -98,7 +101,8 @@ class Region:
             require_frame(dose.grid.frame, structure.frame)
         points, shares = weighted_points(structure, dose, placement)
         known = dose.grid.contains(points)
-        return cls(structure, points[known], shares[known] * structure.volume_cc)
+        points, shares = (points, shares) if known.all() else (kept(points, known), kept(shares, known))
+        return cls(structure, points, shares * structure.volume_cc)
 
     @property
     def volume_cc(self) -> float:
@@ -115,13 +119,27 @@ class Region:
 
     def dvh(self, dose: Volume) -> Dvh:
         """Of a region with some coverage. The dose of one without is unknown, not zero."""
-        gray = dose.sample(self.points).double()
-        least, greatest = float(gray.min()), float(gray.max())
+        gray = dose.sample(self.points)
+        least, greatest = map(float, gray.aminmax())
         # Bins begin at round doses, so that V20Gy is a plain count even where the dose is flat at 20 Gy.
         width = ROUND_WIDTHS[max(int(((greatest - least) / BINS >= ROUND_WIDTHS).sum()) - 1, 0)]
-        bins = (gray / (width * AT_LEAST)).floor_().long()
-        first = int(bins.min())
-        histogram = torch.bincount(bins - first, self.weights_cc).cpu().numpy()
+        first, last = (math.floor(end / (width * AT_LEAST)) for end in (least, greatest))
+        if compiles(gray):
+            total = _fill(histogram := np.zeros(last - first + 1), first, width * AT_LEAST, gray, self.weights_cc)
+        else:
+            bins = (gray.double() / (width * AT_LEAST)).floor_().long().clamp_(first, last) - first
+            histogram = torch.bincount(bins, self.weights_cc, last - first + 1).cpu().numpy()
+            total = float(gray.double() @ self.weights_cc)
         edges = (first + np.arange(1, len(histogram))) * width * AT_LEAST
         cumulative = np.r_[histogram[::-1].cumsum()[::-1], 0.0]
-        return Dvh(np.r_[least, edges, greatest], cumulative, float(gray @ self.weights_cc) / cumulative[0])
+        return Dvh(np.r_[least, edges, greatest], cumulative, total / cumulative[0])
+
+
+@serial
+def _fill(histogram: np.ndarray, first: int, width: float, gray: np.ndarray, weights: np.ndarray) -> float:
+    """Returns the weighted sum."""
+    total = 0.0
+    for k in range(len(gray)):
+        histogram[min(max(math.floor(gray[k] / width) - first, 0), len(histogram) - 1)] += weights[k]
+        total += gray[k] * weights[k]
+    return total

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dicomnode.geometry.compiled import serial
 from dicomnode.geometry.grid import Grid, cell_edges
+from dicomnode.geometry.scatter import kept
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 
@@ -42,14 +43,14 @@ def weighted_points(structure: Structure, dose: Volume, placement: Placement | N
     if step > TAIL_MM:
         near = torch.cat([solid.sample(part, -step) > -step for part in cells.split(AT_ONCE)])
         in_tail, parts = torch.zeros_like(near), int(min(np.ceil(step / TAIL_MM), 4))
-        in_tail[near.nonzero()[_tails(placed(cells[near]), dose, TAIL_CELLS), 0]] = True
-        levels = [(cells[~in_tail], step), (_divided(cells[in_tail], step, parts), step / parts)]
+        in_tail[near.nonzero()[_tails(placed(kept(cells, near)), dose, TAIL_CELLS), 0]] = True
+        levels = [(kept(cells, ~in_tail), step), (_divided(cells[in_tail], step, parts), step / parts)]
 
     found, weights = [], []
     for centres, size in levels:
         for part in centres.split(AT_ONCE):
-            points = part + (torch.rand(part.shape, generator=generator).to(part.device) - 0.5) * size
-            found.append(placed(points[solid.sample(points, -1.0) > 0]))
+            points = part + torch.rand(part.shape, generator=generator).to(part.device).sub_(0.5).mul_(size)
+            found.append(placed(kept(points, solid.sample(points, -1.0) > 0)))
             weights.append(points.new_full([len(found[-1])], size**3, dtype=torch.float64))
     vertices = placed(solid.values.new_tensor(structure.vertices()))
     if not any(map(len, found)):  # thinner than its pixels everywhere
@@ -114,11 +115,11 @@ def _nodes_inside(solid: Volume, grid: Grid, around: Tensor, placement: Placemen
     window = grid.window(low - grid.spacing, high + grid.spacing)
     nodes = grid[window].points(solid.device).reshape(-1, 3) if window else around
     back = placement.from_dose if placement else torch.clone
-    return torch.cat([part[solid.sample(back(part).nan_to_num(1e6), -1.0) > 0] for part in nodes.split(AT_ONCE)])
+    return torch.cat([kept(part, solid.sample(back(part).nan_to_num(1e6), -1.0) > 0) for part in nodes.split(AT_ONCE)])
 
 
 def _tails(points: Tensor, dose: Volume, count: int) -> Tensor:
     """The indices of the hottest and the coldest in the dose grid."""
     known = dose.grid.contains(points).nonzero()[:, 0]
-    gray, count = torch.cat([dose.sample(points[part]) for part in known.split(AT_ONCE)]), min(count, len(known))
+    gray, count = torch.cat([dose.sample(part) for part in points.split(AT_ONCE)])[known], min(count, len(known))
     return known[torch.cat([gray.topk(count).indices, gray.topk(count, largest=False).indices])]

@@ -10,8 +10,8 @@ from torch import Tensor
 from dicomnode.dose.accumulation import Accumulation, Day
 from dicomnode.dose.breathing import along, collected
 from dicomnode.dose.daily_breathing import SWINGS
+from dicomnode.geometry.ensemble import Displacing, by_node
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.sampling import Interpolation
 
 AT_ONCE = 500_000  # points times samples
 
@@ -28,7 +28,8 @@ class Tissue:
         self.points, self._cloud, self._breathing = points, accumulation.static_cloud, accumulation.breathing
         self._other = (torch.arange(count, device=points.device) % 2).float()
         self._direct = (torch.arange(count, device=points.device) % 4 == 2).float()
-        self._interpolation = Interpolation(lattice, points)
+        self._displacing, self._planned = Displacing(lattice, points), self._cloud.cubic.sample(points)[:, None]
+        self._blank = self._cloud.blank.sample(points)[:, None]
 
     def received(self, day: Day, errors: Tensor, fractions: slice) -> Tensor:
         """One fraction's dose: the most likely, plus the change that (sample, 3, z, y, x) errors make.
@@ -36,22 +37,23 @@ class Tissue:
         With breathing there are two, along a first axis: with the mean sampled breath of those fractions, and with
         the most likely breath.
         """
-        by_node, count = Interpolation.table(errors.transpose(0, 1).flatten(0, 1)), len(errors)
+        errors, count = by_node(errors), len(errors)
         likely, other = (volume.sample(self.points)[:, None] for volume in (day.dose, day.other_reading))
-        centres, planned = day.field(self.points)[:, None], self._cloud.cubic.sample(self.points)[:, None]
-        blank = self._cloud.blank.sample(self.points)[:, None] * day.cloud.blank_at(centres)
-        doses = likely.lerp(other, self._other).repeat(2 if self._breathing else 1, 1, 1)
+        centres, planned = day.field(self.points)[:, None], self._planned
+        blank = self._blank * day.cloud.blank_at(centres)
+        doses = likely.new_empty(2 if self._breathing else 1, len(likely), count)
         for start in range(0, len(self.points), AT_ONCE // count):
             part = slice(start, start + AT_ONCE // count)
-            moved = self._interpolation(by_node, part).view(-1, 3, count).mT + centres[part]
+            moved = self._displacing(errors, centres[part, 0], part)
             if self._breathing:
                 before, after = self._with_breathing(
                     day, self.points[part], fractions, centres[part], moved, planned[part]
                 )
             else:
                 before, after = (collected(day.cloud, at, planned[part]) for at in (centres[part], moved))
-            change = after - before + self._direct * (before - likely[part]) * (blank[part] == 0)
-            doses[:, part] += change * (1 - blank[part] * (1 - self._other))
+            change = after.sub_(before).addcmul_(self._direct, (before - likely[part]) * (blank[part] == 0))
+            kept = torch.addcmul(self._other.new_ones(()), blank[part], self._other - 1)
+            doses[:, part] = change.mul_(kept).add_(likely[part]).addcmul_(self._other, other[part] - likely[part])
         return doses.clamp_(min=0)
 
     def _with_breathing(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dicomnode.dose.accumulation import Accumulation
+from dicomnode.geometry.ensemble import by_node, resampled
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.noise import SmoothNoise
 from dicomnode.geometry.sampling import resample
@@ -72,8 +74,7 @@ class Variation:
 
     def _registration_error(self, number: int) -> Tensor:
         posterior = self._accumulation.posteriors[number]
-        errors = resample(posterior.deviations().flatten(0, 1), posterior.mesh.nodes, self.lattice)
-        return errors.unflatten(0, (-1, 3))
+        return resampled(posterior.deviations(), posterior.mesh.nodes, self.lattice)
 
     def __iter__(self) -> Iterator[Tensor]:
         """For every planned fraction in turn."""
@@ -81,11 +82,11 @@ class Variation:
         # One planning CT and one algorithm serve all CBCTs, so a part of their error never averages out. It is
         # drawn as their errors are, from other samples. Nor does a lasting change where no CBCT shows it.
         used = sorted(set(schedule.images))
-        common = sum((self._imaged[k] * self._registration_error(k) for k in used), torch.zeros((), device=device))
-        common = (common / (self._imaged[used].square().sum(0) + 1e-6).sqrt()).roll(self.count // 2, 0)
+        common = reduce(Tensor.add_, (self._registration_error(k).mul_(self._imaged[k]) for k in used))
+        common = by_node(common.div_((self._imaged[used].square().sum(0) + 1e-6).sqrt()).roll(self.count // 2, 0))
         far = SmoothNoise(self.lattice, UNSEEN_CORRELATION_MM, device)
         daily_mm = torch.hypot(self._shift_mm, self._deformation_mm)
-        lasting = self._lasting_mm(daily_mm) * far.draw(self.count, generator)
+        lasting = far.draw(self.count, generator).mul_(self._lasting_mm(daily_mm))
 
         unimaged = [j for j, number in enumerate(schedule.images) if schedule.places[number] != j]
         weights, root = (self._modes.new_tensor(m) for m in _given_the_images(unimaged, schedule.places))
@@ -97,16 +98,18 @@ class Variation:
         for fraction, number in enumerate(schedule.images):
             if number != latest:
                 latest, imaged = number, self._imaged[number]
-                own = (1 - self._shared) ** 0.5 * self._registration_error(number) + self._shared**0.5 * common
-                unseen = lasting + daily_mm * far.draw(self.count, generator)
-                error = imaged * own + unseen_variance(imaged).sqrt() * unseen
+                error = self._registration_error(number).mul_((1 - self._shared) ** 0.5 * imaged)
+                error.addcmul_(common, imaged, value=self._shared**0.5)
+                error.addcmul_(
+                    far.draw(self.count, generator).mul_(daily_mm).add_(lasting), unseen_variance(imaged).sqrt()
+                )
             if fraction not in unimaged:
                 yield error
                 continue
             k = unimaged.index(fraction)
             expected = torch.tensordot(weights[k], self._modes, 1) - self._modes[number]
-            varied = self._deformation_mm * noise.fields(torch.tensordot(root[k], white, 1))
-            yield varied.add_(self._shift_mm * torch.tensordot(root[k], shifts, 1)).add_(error).add_(expected)
+            varied = noise.fields(torch.tensordot(root[k, : k + 1], white[: k + 1], 1)).mul_(self._deformation_mm)
+            yield varied.add_(by_node(self._shift_mm * torch.tensordot(root[k], shifts, 1))).add_(error).add_(expected)
 
 
 def _given_the_images(unimaged: list[int], places: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:

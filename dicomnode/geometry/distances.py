@@ -21,15 +21,15 @@ def nearest_in(mask: np.ndarray, spacing: ArrayLike = 1.0) -> tuple[np.ndarray, 
 
 
 def _transform(mask: np.ndarray, spacing: ArrayLike, nearest: np.ndarray) -> np.ndarray:
-    squares = np.where(np.ascontiguousarray(mask), 0.0, np.inf)
+    squares = np.where(np.ascontiguousarray(mask), np.float32(0), np.float32(np.inf))
     for axis, step in enumerate(np.broadcast_to(np.asarray(spacing, float), 3)[::-1]):
         count, stride = mask.shape[axis], int(np.prod(mask.shape[axis + 1 :]))
-        _spread(parts_of(mask.size // count, LINES), squares.reshape(-1), nearest, count, stride, step**2)
+        _spread(parts_of(mask.size // count, LINES), squares.reshape(-1), nearest, count, stride, float(step) ** 2)
     return np.sqrt(squares, out=squares)
 
 
 @parallel
-def _spread(share: Share, squares: np.ndarray, nearest: np.ndarray, count: int, stride: int, scale: float) -> None:
+def _spread(share: Share, squares: np.ndarray, nearest: np.ndarray, count: int, stride: int, scale: np.float32) -> None:
     """Along one axis, in place."""
     line, keys, sites, found = np.empty(count), np.empty(count), np.empty(count, np.intp), np.empty(count, np.intp)
     owners = np.empty(count, np.int32)
@@ -38,7 +38,7 @@ def _spread(share: Share, squares: np.ndarray, nearest: np.ndarray, count: int, 
             start = number // stride * stride * count + number % stride
             for k in range(count):
                 line[k] = squares[uintp(start + k * stride)]
-            if not lowest(line, 0, count, scale, keys, sites, found):
+            if not lowest(line, 0, count, np.float64(scale), keys, sites, found):
                 continue
             for k in range(count):
                 squares[uintp(start + k * stride)] = line[uintp(found[k])] + scale * (k - found[k]) ** 2

@@ -26,8 +26,10 @@ class SmoothNoise:
     def fields(self, white: Tensor) -> Tensor:
         """Shaped (..., 3, z, y, x)."""
         z, y, x = self._roots
-        planes = y @ (white @ x.T)
-        return (z @ planes.flatten(-2)).unflatten(-1, planes.shape[-2:])
+        rows = x @ white.flatten(0, -5).movedim(0, -1).contiguous()  # the fields of a node lie together
+        planes = y @ rows.flatten(-2)
+        whole = (z @ planes.flatten(-2)).view(3, len(z), len(y), len(x), -1)
+        return whole.movedim(-1, 0).unflatten(0, white.shape[:-4])
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         return self.fields(self.white(count, generator=generator))

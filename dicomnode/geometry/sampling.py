@@ -50,31 +50,11 @@ def _sampled_in_torch(values: Tensor, grid: Grid, points: Tensor) -> Tensor:
     return flat[:count].reshape(*points.shape[:-1], len(values))
 
 
-class Interpolation:
-    """`sample` for hundreds of channels at once, which is quick only where each node's channels lie together."""
-
-    def __init__(self, grid: Grid, points: Tensor) -> None:
-        last = points.new_tensor(grid.shape[::-1]) - 1
-        index = grid.index(points).clamp(min=0).minimum(last)[:, None]
-        corners = index.floor().minimum(last - 1) + points.new_tensor([*itertools.product((0, 1), repeat=3)])
-        x, y, z = corners.long().unbind(-1)
-        self._nodes = ((z * grid.shape[1] + y) * grid.shape[2] + x).contiguous()
-        self._weights = (1 - (index - corners).abs()).prod(-1).contiguous()
-
-    @staticmethod
-    def table(values: Tensor) -> Tensor:
-        return values.flatten(1).T.contiguous()
-
-    def __call__(self, table: Tensor, part: slice = slice(None)) -> Tensor:
-        """Shaped (point, channel)."""
-        return functional.embedding_bag(self._nodes[part], table, mode="sum", per_sample_weights=self._weights[part])
-
-
 def resample(values: Tensor, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> Tensor:
     """Values on another grid of the same frame, after a Gaussian of `blur_mm` (sigma; x, y, z)."""
-    x, y, z = _bands(grid, to, blur_mm, True)
+    x, y, z = bands(grid, to, blur_mm, True)
     if x.columns * y.columns > 0.5 * len(grid.x) * len(grid.y):  # a part of each plane would have to be copied
-        x, y, _ = _bands(grid, to, blur_mm, False)
+        x, y, _ = bands(grid, to, blur_mm, False)
     return _apply_all((x, y, z), values[:, z.used, y.used, x.used])
 
 
@@ -82,7 +62,7 @@ class Resampling:
     """`resample` with its transpose, which an optimiser needs for gradients."""
 
     def __init__(self, grid: Grid, to: Grid, blur_mm: ArrayLike = 0.0) -> None:
-        self._along = _bands(grid, to, blur_mm, False)
+        self._along = bands(grid, to, blur_mm, False)
 
     def __call__(self, values: Tensor) -> Tensor:
         return _apply_all(self._along, values)
@@ -127,7 +107,7 @@ def _differences(centres: bytes) -> Band:
     return Band.of(np.gradient(np.eye(len(axis)), axis, axis=0))
 
 
-def _bands(grid: Grid, to: Grid, blur_mm: ArrayLike, cropped: bool) -> list[Band]:
+def bands(grid: Grid, to: Grid, blur_mm: ArrayLike, cropped: bool) -> list[Band]:
     require_frame(grid.frame, to.frame)
     rows = zip(grid.axes, to.axes, np.broadcast_to(blur_mm, 3).tolist(), strict=True)
     return [_band(*(axis.astype(float).tobytes() for axis in axes), sigma, cropped) for *axes, sigma in rows]

@@ -1,11 +1,17 @@
 """Values between a list of places and the whole that they lie in. torch's own indexing is slow on the CPU."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dicomnode.geometry.compiled import Share, compiles, parallel, parts_of
 
 AT_ONCE = 16_384
+
+
+def kept(rows: Tensor, wanted: Tensor) -> Tensor:
+    """`rows[wanted]`, for a mask."""
+    return torch.from_numpy(np.compress(wanted.numpy(), rows.numpy(), 0)) if rows.is_cpu else rows[wanted]
 
 
 def take(whole: Tensor, places: Tensor) -> Tensor:

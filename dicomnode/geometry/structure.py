@@ -11,7 +11,7 @@ from dicomnode.geometry import polygons
 from dicomnode.geometry.compiled import remembered
 from dicomnode.geometry.grid import Grid, cell_edges, require_frame
 from dicomnode.geometry.solids import Plane, Run, Solid, solid_of
-from dicomnode.geometry.transforms import DisplacementField
+from dicomnode.geometry.transforms import DisplacementField, Motion
 from dicomnode.geometry.volume import Volume
 
 NOT_ANATOMY = frozenset({"SUPPORT", "FIXATION", "BOLUS", "ISOCENTER"})
@@ -144,7 +144,7 @@ class Structure:
         return backward.pull(self.solid.to(backward.device), grid, outside=-1.0)
 
     def propagated(
-        self, forward: DisplacementField, backward: DisplacementField, image: Grid, view: Volume | None = None
+        self, forward: Motion, backward: DisplacementField, image: Grid, view: Volume | None = None
     ) -> Structure:
         """Contoured anew on another image's slices, given the maps to it and back, where its `view` is 1."""
         require_frame(self.frame, forward.grid.frame)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -46,6 +47,18 @@ class RigidTransform:
         corners = np.array(list(itertools.product(*zip(low, high, strict=True))))
         moved = corners @ self.matrix[:3, :3].T + self.matrix[:3, 3]
         return moved.min(0), moved.max(0)
+
+
+class Motion(Protocol):
+    """A map of points that is given by vectors on a grid."""
+
+    @property
+    def vectors(self) -> Tensor: ...
+
+    @property
+    def grid(self) -> Grid: ...
+
+    def __call__(self, points: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from dicomnode.geometry.grid import Grid, Window
 from dicomnode.geometry.sampling import resample, sample
+
+SLICES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +50,23 @@ class Volume:
 
     def reduced_to(self, grid: Grid) -> Volume:
         """On an even grid, smoothed where it would otherwise alias."""
-        return self.resampled_to(grid, 0.4 * np.sqrt(np.maximum(grid.spacing**2 - self.grid.spacing**2, 0)))
+        return self.resampled_to(grid, self._against_aliasing(grid))
 
-    def coarsened(self, spacing_mm: ArrayLike) -> Volume:
-        """Whole, with one spacing or one for each of (x, y, z)."""
-        return self.reduced_to(Grid.covering(self.grid.low, self.grid.high, spacing_mm, self.grid.frame))
+    def coarsened(self, spacing_mm: ArrayLike, limits: tuple[float, float] | None = None) -> Volume:
+        """Whole, with one spacing or one for each of (x, y, z). The values are first clamped to the `limits`."""
+        grid = Grid.covering(self.grid.low, self.grid.high, spacing_mm, self.grid.frame)
+        if limits is None:
+            return self.reduced_to(grid)
+        # A few slices at a time, so that no copy of the whole is made.
+        planes, blur_mm = replace(grid, z=self.grid.z), self._against_aliasing(grid)
+        flat, in_plane = (replace(each, z=np.zeros(1)) for each in (self.grid, grid))
+        values = self.values.new_empty(planes.shape)
+        for part, out in zip(self.values.split(SLICES), values.split(SLICES), strict=True):
+            out.copy_(resample(part.clamp(*limits)[:, None], flat, in_plane, blur_mm * [1, 1, 0])[:, 0])
+        return Volume(values, planes).resampled_to(grid, blur_mm * [0, 0, 1])
+
+    def _against_aliasing(self, grid: Grid) -> np.ndarray:
+        return 0.4 * np.sqrt(np.maximum(grid.spacing**2 - self.grid.spacing**2, 0))
 
     def __getitem__(self, window: Window) -> Volume:
         return Volume(self.values[window], self.grid[window])

@@ -44,7 +44,7 @@ class Thorax:
 
     @classmethod
     def of(cls, ct: Volume) -> Thorax:
-        coarse = Volume(ct.values.clamp(-1000, 2000), ct.grid).coarsened(SPACING_MM)
+        coarse = ct.coarsened(SPACING_MM, (-1000, 2000))
         body = find_body(coarse)
         low, high = coarse.grid.box_of(body)
         window = coarse.grid.window(low - 30, high + 30)
@@ -63,7 +63,7 @@ class Thorax:
 
 def lungs_in(ct: Volume) -> Volume:
     """The share of each voxel that is lung, on an even grid: finer than a mask, for comparing volumes."""
-    coarse = Volume(ct.values.clamp(-1000, 2000), ct.grid).coarsened(SPACING_MM)
+    coarse = ct.coarsened(SPACING_MM, (-1000, 2000))
     hu = coarse.numpy()
     lungs = _find_lungs(hu, find_body(coarse))
     edge = grown(lungs) * ((SKIN_HU - hu) / 300 + 0.5).clip(0, 1)
@@ -113,17 +113,18 @@ def _find_spine(hu: np.ndarray, body: np.ndarray, lungs: np.ndarray, grid: Grid)
     centre_x = float(np.average(grid.x, weights=body[levels].sum((0, 1))))
     bone = hu > BONE_HU - 60
     dense = ndimage.uniform_filter(np.float32(bone), (13, 11, 11)) * body
-    dense *= plausible[:, :, None] * np.exp(-0.5 * ((grid.x - centre_x) / 40) ** 2)
+    dense *= plausible[:, :, None]
+    dense *= np.exp(-0.5 * ((grid.x - centre_x) / 40) ** 2).astype(np.float32)
     levels = np.flatnonzero(dense.max((1, 2)) > 0.02)
     if not len(levels):
         raise Refusal("No spine was found in this CT. Check that its values are Hounsfield units.")
     peaks = np.array([np.unravel_index(dense[k].argmax(), dense[k].shape) for k in levels], float)
     course = ndimage.gaussian_filter1d(ndimage.median_filter(peaks, (21, 1), mode="nearest"), 4, axis=0)
     row, column = (np.interp(np.arange(len(hu)), levels, part).round().astype(int) for part in course.T)
-    across = (grid.x - grid.x[column, None])[:, None, :]
-    forward = (grid.y[row, None] - grid.y)[:, :, None].clip(0)
+    across = (grid.x - grid.x[column, None])[:, None, :] ** 2
+    forward = (grid.y[row, None] - grid.y)[:, :, None].clip(0) ** 2
     vertebrae = grown(closed(bone, 2)) | (forward == 0)
-    core, near = np.hypot(across, forward) < 15, np.hypot(across / 26, forward / 32) < 1
+    core, near = across < 15**2 - forward, across / 26**2 < 1 - forward / 32**2
     return np.asarray((core | (near & vertebrae)) & body & ~lungs)
 
 
@@ -140,7 +141,7 @@ def _find_cavity(hu: np.ndarray, body: np.ndarray, lungs: np.ndarray, spine: np.
     pleura = lungs & ~shrunk_by_squares(cavity)
     _, nearest = nearest_in(pleura)
     behind = (grid.y - np.average(grid.y, weights=lungs.sum((0, 2)))).clip(0)[:, None]
-    cavity &= depth > np.minimum(depth.take(nearest), ABDOMINAL_WALL_MM + behind)
+    cavity &= (depth > depth.take(nearest)) | (depth > ABDOMINAL_WALL_MM + behind)
     # Ribs are the bone that reaches in from outside; contrast in the heart and vessels does not.
     bone = (hu > BONE_HU) & ~lungs
     ribs = grown(bone & ~cavity, 8, within=bone)

@@ -47,7 +47,7 @@ class Phase:
         """Couch, bolus and isocentre stay where they were drawn."""
         grid = self.scan.ct.grid
         return [
-            s.propagated(self.forward, self.backward, grid) if s.is_anatomy else s.on_slices(grid.z) for s in structures
+            s.propagated(self.move, self.backward, grid) if s.is_anatomy else s.on_slices(grid.z) for s in structures
         ]
 
 
@@ -68,11 +68,15 @@ class Breathing:
     def at(self, state: State) -> Phase:
         return Phase(self._scan, self.move(state))
 
-    @property
-    def breath(self) -> DisplacementField:
+    def forward(self, state: State, nodes: Grid | None = None) -> DisplacementField:
+        """On the thorax's grid, or on a part of it."""
+        field = self.move(state, nodes).forward()
+        return field.resampled_to(nodes) if nodes else field
+
+    def breath(self, nodes: Grid | None = None) -> DisplacementField:
         """The change from end-exhale to end-inhale."""
-        exhale, inhale = (self.move(state).forward() for state in (EXHALE, INHALE))
-        inhale.vectors.sub_(exhale.vectors)
+        inhale = self.forward(INHALE, nodes)
+        inhale.vectors.sub_(self.forward(EXHALE, nodes).vectors)
         return inhale
 
     def envelopes(

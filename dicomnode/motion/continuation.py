@@ -41,7 +41,8 @@ class Continuation:
     @property
     def mobility(self) -> np.ndarray:
         """(3, z, y, x): the share of the known tissue's motion along each axis that is passed on."""
-        return np.asarray(np.stack([self._swells, self._swells, self._slides]) * self._fade, np.float32)
+        shares = np.stack([self._swells, self._swells, self._slides], dtype=np.float32)
+        return np.multiply(shares, self._fade, out=shares)
 
     def __call__(self, known: np.ndarray, diaphragm_mm: float | None) -> np.ndarray:
         """The (3, z, y, x) displacement from that of the n known voxels, (n, 3), scaled to an excursion if given."""
@@ -49,7 +50,9 @@ class Continuation:
         vectors[:, self._known] = known.T
         for axis in vectors:
             spread = axis.take(self._nearest)
-            axis[:] = (1 - self._away) * self._blurred(spread, 4.0) + self._away * self._blurred(spread, 18.0)
+            near, far = self._blurred(spread, 4.0), self._blurred(spread, 18.0)
+            far -= near
+            np.add(near, np.multiply(far, self._away, out=far), out=axis)
         vectors *= self._fade
         vectors[1] += self._belly * vectors[2].clip(max=0)
         vectors[:2] *= self._swells

@@ -39,7 +39,7 @@ def voxel_mm(size: int) -> float:
 
 
 def reduced(ct: Volume, size: int) -> Volume:
-    return Volume(ct.values.clamp(-1000, 1000), ct.grid).coarsened(voxel_mm(size))
+    return ct.coarsened(voxel_mm(size), (-1000, 1000))
 
 
 def _block(convolution: nn.Conv3d) -> nn.Module:

@@ -36,13 +36,13 @@ class Orbit:
     breath: DisplacementField  # the change from end-exhale to end-inhale
 
     @classmethod
-    def predicted(cls, breathing: Breathing, cycle: Cycle, diaphragm_mm: float) -> Orbit:
-        """Finely enough in time for any dose edge, however few phases are written."""
+    def predicted(cls, breathing: Breathing, cycle: Cycle, diaphragm_mm: float, nodes: Grid | None = None) -> Orbit:
+        """Finely enough in time for any dose edge, however few phases are written. By default for all the thorax."""
         count = int(np.clip(2 * np.ceil(np.pi / 2 * diaphragm_mm / STEP_MM), *INSTANTS))
         instants = Counter(cycle.state_at(100 * k / count) for k in range(count))
-        fields = tuple(breathing.move(state).forward() for state in instants)
+        fields = tuple(breathing.forward(state, nodes) for state in instants)
         shares, states = np.array([*instants.values()]) / count, np.array([state.diaphragm for state in instants])
-        return cls(fields, shares, states, breathing.ct_state.diaphragm, breathing.breath)
+        return cls(fields, shares, states, breathing.ct_state.diaphragm, breathing.breath(nodes))
 
     @classmethod
     def measured(cls, fields: Sequence[DisplacementField], percents: Sequence[float], body: Volume) -> Orbit:

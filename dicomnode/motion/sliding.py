@@ -23,8 +23,8 @@ from dicomnode.motion.cycle import State
 
 # The slide's Jacobian is at least 1 - 0.75, and the swelling's (1 - 0.4)^2 - 0.4^2.
 MOST_SLIDE_STRAIN, MOST_SWELL_STRAIN = 0.75, 0.4
-# For x, y and z: along which axes of the arrays, and to what.
-LIMITS = *[((1, MOST_SWELL_STRAIN), (2, MOST_SWELL_STRAIN))] * 2, ((0, MOST_SLIDE_STRAIN),)
+# For x, y and z: its limit, and along which axes of the arrays.
+STRAINS, ALONG = np.array([MOST_SWELL_STRAIN, MOST_SWELL_STRAIN, MOST_SLIDE_STRAIN]), ((1, 2), (1, 2), (0,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,18 +102,24 @@ class SlidingMotion:
         )
         factors, step = (after - before)[:, : len(self._terms)], float(self.grid.spacing[0])
         reach, steepest = ((np.abs(factors) * bound).sum(1) for bound in self._bounds)
-        strained = steepest > step * np.array([MOST_SWELL_STRAIN, MOST_SWELL_STRAIN, MOST_SLIDE_STRAIN])
-        window, room = EVERYWHERE, reach + 2 * step
-        if near and not strained.any():
-            window = self.grid.window(near.low - room, near.high + room) or window
+        strained = steepest > step * STRAINS
+        # A limit lessens the displacement only so far from where it is exceeded.
+        spread = 3 * strained * reach / STRAINS
+        room = reach + 2 * step + [spread[:2].max(), spread[:2].max(), spread[2]]
+        window = (near and self.grid.window(near.low - room, near.high + room)) or EVERYWHERE
         vectors = torch.empty(3, *self.grid[window].shape, device=self.device)
         for k, out in enumerate(vectors):
             torch.mul(self._terms[0][k][window], factors[k, 0], out=out)
             for term, factor in zip(self._terms[1:], factors[k, 1:], strict=True):
                 out.add_(term[k][window], alpha=factor)
-            for axis, most in LIMITS[k] if strained[k] else ():
-                out.copy_(torch.from_numpy(limit_strain(out.cpu().numpy(), axis, most * step)))
+            for axis in ALONG[k] if strained[k] else ():
+                out.copy_(torch.from_numpy(limit_strain(out.cpu().numpy(), axis, float(STRAINS[k]) * step)))
         return Move(vectors, self.grid[window])
+
+    def nodes_around(self, low: np.ndarray, high: np.ndarray) -> Grid:
+        """A box's, with those from which any breath can bring tissue into it."""
+        room = 2 * self._bounds[0].sum(1) + 3 * self.grid.spacing
+        return self.grid[self.grid.window(low - room, high + room) or EVERYWHERE]
 
     @cached_property
     def _terms(self) -> list[Tensor]:
@@ -129,9 +135,7 @@ class SlidingMotion:
             return max(abs(float(end)) for end in values.aminmax())
 
         sizes = [[largest(term[k]) for term in self._terms] for k in range(3)]
-        steps = [
-            [max(largest(term[k].diff(dim=axis)) for axis, _ in LIMITS[k]) for term in self._terms] for k in range(3)
-        ]
+        steps = [[max(largest(term[k].diff(dim=axis)) for axis in ALONG[k]) for term in self._terms] for k in range(3)]
         return np.array(sizes), np.array(steps)
 
 

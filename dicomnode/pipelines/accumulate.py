@@ -25,6 +25,7 @@ from dicomnode.dose.dvh import WHOLE, Asked, Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
 from dicomnode.errors import Refusal
+from dicomnode.geometry.compiled import side_by_side
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.cycle import Cycle
@@ -126,7 +127,7 @@ def accumulate(
 
     progress("Sampling the course's dose", 0.8)
     generator = torch.Generator().manual_seed(settings.seed)
-    regions = [Region.of(structure, plan) for structure in structures if structure.has_volume]
+    regions = [*side_by_side(partial(Region.of, dose=plan), [s for s in structures if s.has_volume])]
     covered = [region for region in regions if region.coverage]
     variation = Variation(accumulation, float(load_discrepancy().shared), generator)
     ratios_gy = [radiobiology.alpha_beta_of(region.structure, settings.alpha_beta) for region in covered]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,8 @@ import torch
 from dicomnode.dicom.encoding import parse
 from dicomnode.dicom.series import Series
 from dicomnode.dicom.values import text
+from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.breathing import Breathing
@@ -28,6 +30,7 @@ from dicomnode.pipelines.models import load_model, load_population, model_bytes,
 from dicomnode.pipelines.settings import Settings
 
 STATES = {"exhale": State(0.0, 0.0), "mid": State(0.5, 0.5), "inhale": State(1.0, 1.0)}
+END_MM = 5.0  # by which a solid can reach beyond its contours
 STATE_ASSUMED = "assumed: a free-breathing CT has no known state"
 
 
@@ -73,8 +76,16 @@ class Predicted:
 
     @cached_property
     def motions(self) -> Motions:
+        return self._motions(None)
+
+    def motions_of(self, targets: Sequence[Structure]) -> Motions:
+        """The same, but they hold only around these."""
+        vertices = np.concatenate([target.vertices() for target in targets])
+        return self._motions(self.breathing.motion.nodes_around(vertices.min(0) - END_MM, vertices.max(0) + END_MM))
+
+    def _motions(self, nodes: Grid | None) -> Motions:
         breathing, thorax = self.breathing, self.breathing.thorax
-        orbit = Orbit.predicted(breathing, self.cycle, self.diaphragm_mm)
+        orbit = Orbit.predicted(breathing, self.cycle, self.diaphragm_mm, nodes)
         lung_points, generator = thorax.grid.centres_of(thorax.lungs), torch.Generator().manual_seed(self.seed)
         errors = Errors.between_patients(load_population(), lung_points, self.diaphragm_mm, generator)
         errors = replace(

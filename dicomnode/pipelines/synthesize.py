@@ -82,10 +82,12 @@ def synthesize(
         reach = breathing.ct_state.diaphragm - span, breathing.ct_state.diaphragm + span
     swept, blanks = blank_envelopes(drawn, structures, "synth", settings.confidence)
     swept = breathing.envelopes(dict(zip(drawn, swept, strict=True)), reach, list(phases.values()))
-    targets = [
-        Target.of(*rois, predicted.motions, settings.confidence, ct.grid)
-        for rois in zip(drawn, swept, blanks, strict=True)
-    ]
+    targets = []
+    if drawn:
+        motions = predicted.motions_of(drawn)
+        targets = [
+            Target.of(*rois, motions, settings.confidence, ct.grid) for rois in zip(drawn, swept, blanks, strict=True)
+        ]
     body = Volume.from_numpy(thorax.body, thorax.grid, ct.device)
     doses, on_doses = doses_4d(case, lambda: predicted.motions, body, structures, settings)
 

@@ -1,6 +1,6 @@
-"""The sampler's two hot loops, compiled for the CPU. Each has a plain torch twin, which other devices run.
+"""The mesh's hot loops, compiled for the CPU. Each has a plain torch twin, which other devices run.
 
-Displacements are (chain, node, 3). Each gives the energies and their gradients.
+Displacements are (chain, node, 3). `elastic` and `mismatch` give energies and their gradients.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dicomnode.geometry.compiled import Share, inlined, parallel
+from dicomnode.geometry.compiled import Share, inlined, parallel, serial
 from dicomnode.geometry.lanes import WIDTH, all_below, every, load, store
 
 Constants = tuple[Any, ...]
@@ -76,6 +76,40 @@ def _elastic(v: np.ndarray, g: np.ndarray, constants: Constants) -> float:
                 _pull(g, y0, y1, i, k * (c[j] * a[m] - c[m] * a[j]))
                 _pull(g, z0, z1, i, k * (a[j] * b[m] - a[m] * b[j]))
     return total
+
+
+@serial
+def volume_ratios(v: np.ndarray, edges: np.ndarray, size_mm: np.float32, out: np.ndarray) -> None:
+    for t in range(len(edges)):
+        a0, a1, a2 = _column(v, edges[t, 0, 0], edges[t, 0, 1], size_mm)
+        b0, b1, b2 = _column(v, edges[t, 1, 0], edges[t, 1, 1], size_mm)
+        c0, c1, c2 = _column(v, edges[t, 2, 0], edges[t, 2, 1], size_mm)
+        a0, b1, c2 = a0 + 1.0, b1 + 1.0, c2 + 1.0
+        out[t] = a0 * (b1 * c2 - b2 * c1) + a1 * (b2 * c0 - b0 * c2) + a2 * (b0 * c1 - b1 * c0)
+
+
+@parallel
+def interpolate(share: Share, u: np.ndarray, cubes: Constants, shares: Constants, out: np.ndarray) -> None:
+    """(z, y, x, 3) values in the tetrahedra. Each axis of the voxels has its cubes, and its shares of them."""
+    flat, up, down = u.ravel(), 3 * u.shape[1] * u.shape[2], 3 * u.shape[2]
+    for z in range(share[0], share[1], share[2]):
+        for y in range(out.shape[2]):
+            # A tetrahedron's corners are reached by a step along each axis, the furthest gone first.
+            early, late = (shares[2][z], up), (shares[1][y], down)
+            early, late = (early, late) if early[0] >= late[0] else (late, early)
+            for x in range(out.shape[3]):
+                own, at = (shares[0][x], 3), cubes[2][z] * up + cubes[1][y] * down + 3 * cubes[0][x]
+                a, b, c = (
+                    (own, early, late)
+                    if own[0] >= early[0]
+                    else (early, own, late)
+                    if own[0] >= late[0]
+                    else (early, late, own)
+                )
+                for k in range(3):
+                    p, q = flat[np.uintp(at + k)], flat[np.uintp(at + k + a[1])]
+                    r, s = flat[np.uintp(at + k + a[1] + b[1])], flat[np.uintp(at + k + up + down + 3)]
+                    out[k, z, y, x] = p + a[0] * (q - p) + b[0] * (r - q) + c[0] * (s - r)
 
 
 @inlined

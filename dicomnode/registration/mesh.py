@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dicomnode.geometry.compiled import compiles
 from dicomnode.geometry.distances import nearest_in
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.sampling import resample
+from dicomnode.geometry.sampling import among, resample
 from dicomnode.geometry.scatter import put, take
+from dicomnode.registration import kernels
 
 # A cube's corner is numbered by its bits: 1 for x, 2 for y, 4 for z.
 CORNERS = [(corner & 1, corner >> 1 & 1, corner >> 2) for corner in range(8)]
@@ -113,6 +115,10 @@ class Mesh:
         return strain + torch.eye(3, device=self.device)
 
     def volume_ratios(self, displacement: Tensor) -> Tensor:
+        """Shaped (..., cell, 6)."""
+        if compiles(displacement) and displacement.shape == (self.count, 3):
+            kernels.volume_ratios(displacement, self.edges, self.size_mm, ratios := torch.empty(len(self.edges)))
+            return ratios.view(-1, 6)
         a, b, c = self.deformation_gradients(displacement).unbind(-1)
         return (a * torch.linalg.cross(b, c)).sum(-1)
 
@@ -143,6 +149,19 @@ class Mesh:
         """(..., node, 3) displacements at (n, 3) points."""
         nodes, weights = self.locate(points)
         return (displacement[..., nodes, :] * weights[..., None]).sum(-2)
+
+    def on_grid(self, displacement: Tensor, grid: Grid) -> Tensor:
+        """(node, 3) displacements at its voxels, shaped (3, z, y, x)."""
+        if not compiles(displacement):
+            return (
+                self.interpolate(displacement, grid.points(self.device).reshape(-1, 3))
+                .T.reshape(3, *grid.shape)
+                .contiguous()
+            )
+        out, (cubes, shares) = torch.empty(3, *grid.shape), zip(*map(among, grid.axes, self.nodes.axes), strict=True)
+        singles = tuple(share.astype(np.float32) for share in shares)
+        kernels.interpolate(len(grid.z), displacement.reshape(*self.nodes.shape, 3), cubes, singles, out)
+        return out
 
     def without_folds(self, start: Tensor, step: Tensor, least_ratio: float = 0.1) -> Tensor:
         """The step, shortened at the nodes of any element that it would crush, and only there."""

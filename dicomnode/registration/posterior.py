@@ -39,14 +39,14 @@ class Posterior:
 
     def field(self, grid: Grid) -> DisplacementField:
         """The most likely displacement."""
-        points = grid.points(self.mesh.device)
-        vectors = torch.stack([self.mesh.interpolate(self.mode, plane.view(-1, 3)) for plane in points])
-        vectors = vectors.view(points.shape).movedim(-1, 0) * self.imaged.resampled_to(grid).values
-        return DisplacementField(vectors.contiguous(), grid, grid.frame)
+        return DisplacementField(
+            self.mesh.on_grid(self.mode, grid).mul_(self.imaged.resampled_to(grid).values), grid, grid.frame
+        )
 
     def deviations(self) -> Tensor:
         """The samples less the mode, shaped (sample, 3, z, y, x) on the mesh's nodes."""
-        return (self.samples - self.mode).mT.reshape(-1, 3, *self.mesh.nodes.shape)
+        by_node = self.samples.flatten(1).T.contiguous().sub_(self.mode.view(-1, 1))
+        return by_node.view(*self.mesh.nodes.shape, 3, -1).permute(4, 3, 0, 1, 2)
 
     def locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Where (n, 3) planning points lie in the scan's frame, and the (n, 3, 3) covariance in mm^2."""

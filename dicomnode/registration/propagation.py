@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
+from dicomnode.geometry.ensemble import Displacing, by_node
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.sampling import Interpolation
+from dicomnode.geometry.masks import grown
+from dicomnode.geometry.scatter import take
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
@@ -21,7 +21,7 @@ from dicomnode.registration.posterior import Posterior
 MOST_SAMPLES = 63
 MAP_MM, MOST_PIXELS = 0.5, 120  # the finest pixel of a map, and the most along its side
 LATTICE_MM = 8.0
-AT_ONCE = 10_000
+AT_ONCE = 4000
 
 
 class Propagation:
@@ -35,15 +35,17 @@ class Propagation:
         positions = field.preimage(to_scan.inverse()(grid.points(field.device)))
         self._backward = DisplacementField.from_positions(positions, grid, to_scan.from_frame)
         self._lattice = Grid.covering(low, high, LATTICE_MM, to_scan.to_frame)
+        self._offsets = self._sampled_offsets()
+        # Three standard deviations, along the least certain axis.
+        self._reach = Volume(3 * self._offsets.square().mean(0).amax(0).sqrt(), self._lattice)
 
-    @cached_property
-    def _offsets(self) -> Tensor:
+    def _sampled_offsets(self) -> Tensor:
         """Each sample's inverse less the mode's, shaped (sample, 3, z, y, x). Exact to first order in the error."""
         posterior, points = self._posterior, self._lattice.points(self.forward.device).reshape(-1, 3)
         origins = self._backward(points)
         errors = posterior.mesh.interpolate(posterior.samples[:MOST_SAMPLES] - posterior.mode, origins)
         offsets = self._backward(points - errors @ errors.new_tensor(posterior.to_scan.matrix[:3, :3]).T) - origins
-        return offsets.mT.reshape(-1, 3, *self._lattice.shape)
+        return by_node(offsets.mT.reshape(-1, 3, *self._lattice.shape))
 
     def of(self, structure: Structure) -> tuple[Structure, Volume | None]:
         """Contoured where the probability is one half, and that probability if the scan shows any of it."""
@@ -64,12 +66,12 @@ class Propagation:
         probability, shift = (depth > 0).float(), torch.zeros_like(depth)
 
         where = (_near_the_surface(depth > 0, self._reach.resampled_to(grid)) & seen).flatten().nonzero()[:, 0]
-        points, origins = grid.points(device).reshape(-1, 3), origins.reshape(-1, 3)
+        points, origins = (each.movedim(-1, 0) for each in (grid.points(device), origins))
         for part in where.split(AT_ONCE) if len(where) else ():
-            offsets = Interpolation(self._lattice, points[part])(self._by_node).view(len(part), 3, -1).mT
-            depths = solid.sample(origins[part, None] + offsets, -1.0)
-            probability.view(-1)[part] = (depths > 0).float().mean(1)
-            shift.view(-1)[part] = depths.median(1).values - depth.view(-1)[part]
+            moved_back = Displacing(self._lattice, take(points, part).T)(self._offsets, take(origins, part).T)
+            depths = solid.sample(moved_back, -1.0)
+            probability.view(-1)[part] = (depths > 0).sum(1) / depths.shape[1]
+            shift.view(-1)[part] = _medians(depths) - depth.view(-1)[part]
 
         # The median of the depths is zero where the probability is a half, and places that within a pixel.
         median = structure.depth_on(fine, self._backward).values + Volume(shift, grid).resampled_to(fine).values
@@ -79,14 +81,12 @@ class Propagation:
             probability, grid
         ) if probability.any() else None
 
-    @cached_property
-    def _by_node(self) -> Tensor:
-        return Interpolation.table(self._offsets.transpose(0, 1).flatten(0, 1))
 
-    @cached_property
-    def _reach(self) -> Volume:
-        """Three standard deviations, along the least certain axis."""
-        return Volume(3 * self._offsets.square().mean(0).amax(0).sqrt(), self._lattice)
+def _medians(rows: Tensor) -> Tensor:
+    """The lower one, as torch's."""
+    return (
+        torch.from_numpy(np.sort(rows.numpy())[:, (rows.shape[1] - 1) // 2]) if rows.is_cpu else rows.median(1).values
+    )
 
 
 def _near_the_surface(inside: Tensor, reach: Volume) -> Tensor:
@@ -94,8 +94,10 @@ def _near_the_surface(inside: Tensor, reach: Volume) -> Tensor:
     mask, near = inside.cpu().numpy(), torch.zeros_like(inside)
     if mask.any():
         level = reach.values.clamp(min=1).log2().ceil()
-        for power in level.unique().tolist():
-            size = 2 * np.ceil(2**power / reach.grid.spacing[::-1] - 0.2).astype(int) + 1
-            both = ndimage.maximum_filter(mask, size) & ~ndimage.minimum_filter(mask, size)
+        for power in range(int(level.min()), int(level.max()) + 1):
+            sides = np.stack([mask, ~mask])
+            for axis, voxels in enumerate(np.ceil(2**power / reach.grid.spacing[::-1] - 0.2).astype(int), 1):
+                sides = grown(sides, min(voxels, sides.shape[axis]), (axis,))
+            both = sides[0] & sides[1]
             near |= torch.from_numpy(both).to(near.device) & (level == power)
     return near
