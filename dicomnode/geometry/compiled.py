@@ -25,7 +25,7 @@ MOST_SIDE_BY_SIDE = 4  # each has its own arrays in memory
 # Without the flags that let the compiler assume finite numbers: a fold's energy is infinite, and unknown is NaN.
 _ARITHMETIC: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc", "arcp", "afn", "nsz"}}
 _INNER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_ARITHMETIC}
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)
+_due: list[Any] = []  # for each thread: its work, and then None or its error
 _launching = threading.Lock()  # without OpenMP, numba ends the process if two threads start its workers at once
 
 # Parts of kernels. An inlined one cannot allocate, and so counts no references.
@@ -67,23 +67,26 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
 def _on_threads(count: int, work: Callable[[int], None]) -> None:
     """On torch's own, which would otherwise spin beside ours. A parallel loop in each kernel compiles far longer."""
-    outcomes: list[BaseException | None] = [RuntimeError("a kernel's thread did not run")] * count
-
-    def call(thread: int) -> None:
-        try:
-            work(thread)
-            outcomes[thread] = None
-        except BaseException as error:  # ctypes would print it, and go on
-            outcomes[thread] = error
-
     with _launching:
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
         if torch.get_num_threads() != threads:  # the two share an OpenMP pool, which numba resizes when it starts
             torch.set_num_threads(threads)
-        _each(count, _Callback(call))
-    if error := next(filter(None, outcomes), None):
-        raise error
+        _due[:] = [work] * count
+        try:
+            _each(count, _call)
+            if left := next(filter(None, _due), None):
+                raise left if isinstance(left, BaseException) else RuntimeError("a kernel's thread did not run")
+        finally:
+            _due.clear()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)
+def _call(thread: int) -> None:
+    try:
+        _due[thread] = _due[thread](thread)
+    except BaseException as error:  # ctypes would print it, and go on
+        _due[thread] = error
 
 
 @partial(_cached, parallel=True)
