@@ -12,6 +12,7 @@ from typer import Argument, Option
 from dicomnode.cli import options
 from dicomnode.cli.terminal import print_json, print_notes, print_table, progress_bar
 from dicomnode.node.config import Config, load_config
+from dicomnode.pipelines.process import tune_for_serving
 from dicomnode.pipelines.settings import Settings
 from dicomnode.pipelines.staging import staged
 
@@ -107,6 +108,7 @@ def _as_a_service(config: Config) -> threading.Event:
     from dicomnode.node.logs import start_logging
 
     os.umask(0o077)
+    tune_for_serving()
     start_logging(config.log_format)
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -1,18 +1,30 @@
 """An attribute's value, whatever the transfer syntax, and also where a system that did not know it made it UN."""
 
+import re
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 from pydicom import Dataset
+from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 from pydicom.values import convert_SQ
 
 TO_GB_2312 = "\x1b$)A"  # the one escape sequence that pydicom leaves in what it decodes
+ONE_PLAIN_VALUE = re.compile(rb"([ -\[\]-}]*)\0?")  # in JIS X 0201, the tilde is another letter
+_tag = cache(Tag)
 
 
 def text(dataset: Dataset, keyword: str) -> str:
-    value = dataset.get(keyword)
+    if (element := dataset.get_item(tag := _tag(keyword))) is None:
+        return ""
+    # Printable ASCII is the same in every character set. pydicom takes long to find that out for each slice anew.
+    is_raw_text = isinstance(element, RawDataElement) and (element.VR or dictionary_VR(tag)) in ("UI", "CS", "LO", "SH")
+    if is_raw_text and element.value and (found := ONE_PLAIN_VALUE.fullmatch(element.value)):
+        return found[1].decode().strip()
+    value = dataset[tag].value
     joined = "\\".join(map(str, value)) if isinstance(value, MultiValue) else "" if value is None else str(value)
     return joined.replace(TO_GB_2312, "").strip()
 

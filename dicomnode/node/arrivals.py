@@ -3,11 +3,11 @@
 import time
 from dataclasses import asdict, dataclass, field, replace
 
-from sqlalchemy import delete, select
+from sqlalchemy import bindparam, delete, exists, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicomnode.dicom.header import Header
-from dicomnode.node.tables import Case, Delivery, Instance, Patient, Transfer, ask_for_review
+from dicomnode.node.tables import Case, Delivery, Instance, Patient, Text, Transfer, ask_for_review
 
 
 @dataclass
@@ -19,37 +19,53 @@ class Visit:
     series: set[str] = field(default_factory=set)
 
 
-def catalogue(session: Session, header: Header, visit: Visit) -> None:
-    now = time.time()
-    visit.series.add(header.series)
-    if session.scalar(select(Delivery.id).filter_by(uid=header.uid)):  # whatever manufacturer it names now
-        header = replace(header, ours=True)
-    patient = session.get(Patient, header.patient_id) or Patient(id=header.patient_id, changes=0, reviewed=0)
-    # Our own output matters only to a case that is held: its plan may have been made on our average CT.
-    held = select(Case.id).filter_by(patient_id=patient.id, state="held")
-    if not header.ours or patient not in session or session.scalar(held):
-        patient.last_arrival = now
-        session.add(patient)
-        ask_for_review(session, patient.id, now)
+# Built once: a CT has hundreds of slices, and building a statement takes longer than running it.
+_UID, _PATIENT = bindparam("of", type_=Text), bindparam("whose", type_=Text)
+_KNOWN = select(
+    exists().where(Delivery.uid == _UID), exists().where(Instance.uid == _UID), exists().where(Patient.id == _PATIENT)
+)
+_ARRIVED = (
+    update(Patient)
+    .where(Patient.id == _PATIENT)
+    .values(last_arrival=bindparam("now"), review_at=bindparam("now"), changes=Patient.changes + 1)
+)
+_TRANSFER = {name: bindparam(name, type_=Text) for name in ("series", "patient_id", "association")}
+_BEGUN = insert(Transfer).from_select(
+    [*_TRANSFER], select(*_TRANSFER.values()).where(~select(Transfer.series).filter_by(**_TRANSFER).exists())
+)
+_STORED = insert(Instance)
 
-    versions = session.scalars(select(Instance).filter_by(uid=header.uid)).all()
+
+def catalogue(session: Session, header: Header, visit: Visit) -> None:
+    now, patient_id, run = time.time(), header.patient_id, session.connection().execute
+    visit.series.add(header.series)
+    was_sent, has_versions, has_patient = run(_KNOWN, {"of": header.uid, "whose": patient_id}).one()
+    if was_sent:  # whatever manufacturer it names now
+        header = replace(header, ours=True)
+    # Our own output matters only to a case that is held: its plan may have been made on our average CT.
+    if not has_patient:
+        run(insert(Patient).values(id=patient_id, changes=1, reviewed=0, last_arrival=now, review_at=now))
+    elif not header.ours or session.scalar(select(Case.id).filter_by(patient_id=patient_id, state="held")):
+        run(_ARRIVED, {"whose": patient_id, "now": now})
+
+    versions = session.scalars(select(Instance).filter_by(uid=header.uid)).all() if has_versions else ()
     for version in versions:
         if version.digest == header.digest:
             elsewhere = [export for export in version.arrivals if export[2] != header.called_ae]
             version.exports = [*elsewhere, [now, header.calling_ae, header.called_ae]]
         if version.digest == header.digest and version.header["damage"] and not header.damage:  # its file was lost
-            version.header, version.patient_id, version.series = asdict(header), patient.id, header.series
+            version.header, version.patient_id, version.series = asdict(header), patient_id, header.series
         elif version.digest == header.digest and len(versions) > 1:
             version.resent_at = now
         elif version.header["damage"] and not header.damage:  # it may be filed under no patient
             version.excluded = True
             ask_for_review(session, version.patient_id, now)
     if all(version.digest != header.digest for version in versions):
-        excluded = any(v.excluded and not v.header["damage"] and v.patient_id == patient.id for v in versions)
+        excluded = any(v.excluded and not v.header["damage"] and v.patient_id == patient_id for v in versions)
         known = {name: getattr(header, name) for name in ("patient_id", "uid", "digest", "series")}
-        session.add(Instance(**known, header=asdict(header), received_at=now, excluded=excluded))
+        run(_STORED, known | {"header": vars(header), "received_at": now, "excluded": excluded})
         if header.kind == "CT":
-            session.merge(Transfer(series=header.series, patient_id=patient.id, association=visit.id))
+            run(_BEGUN, {"series": header.series, "patient_id": patient_id, "association": visit.id})
 
 
 def end_visit(session: Session, visit: Visit) -> None:

@@ -18,10 +18,13 @@ from sqlalchemy.orm import Session
 from dicomnode.node.catalog import Catalog
 from dicomnode.node.tables import Event
 
+_RECORDED = insert(Event)
+
 
 def record(session: Session, action: str, party: str, patient_id: str | None = None, **details: object) -> None:
     event = {"at": time.time(), "action": action, "party": party, "patient_id": patient_id, "details": details}
-    session.execute(insert(Event), event)
+    session.flush()
+    session.connection().execute(_RECORDED, event)
 
 
 def operator() -> str:

@@ -1,9 +1,8 @@
 """The storage SCP. It answers success only once the file and its catalog row are on disk."""
 
 import errno
-import hashlib
 import logging
-import secrets
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -29,7 +28,8 @@ from dicomnode.node.config import Config
 from dicomnode.node.listener import Listener, address_of, titles
 from dicomnode.node.logs import cause_of
 from dicomnode.node.network import application_entity
-from dicomnode.pipelines.staging import PARTIAL, sync
+from dicomnode.node.objects import Arriving, arriving, make_folders
+from dicomnode.node.waking import WAKING
 
 SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
 STORED_CLASSES = *(str(context.abstract_syntax) for context in AllStoragePresentationContexts), *PRIVATE_CLASSES
@@ -53,6 +53,7 @@ class Receiver:
         for sop_class in STORED_CLASSES:
             entity.add_supported_context(sop_class, SYNTAXES)
         handlers = [
+            WAKING,
             (evt.EVT_PDU_RECV, self._bound),
             (evt.EVT_C_STORE, self._store),
             (evt.EVT_N_ACTION, self.commitments.request),
@@ -60,6 +61,8 @@ class Receiver:
         ]
         self.listener = Listener(config, catalog, entity, handlers)
         self._dropped: WeakKeyDictionary[Association, int] = WeakKeyDictionary()  # bytes of the object that is coming
+        self._helpers = ThreadPoolExecutor(2 * config.max_associations)
+        make_folders(catalog.folder)
         self._visits: WeakKeyDictionary[Association, Visit] = WeakKeyDictionary()
 
     def _bound(self, event: evt.Event) -> None:
@@ -74,19 +77,15 @@ class Receiver:
         content = event.encoded_dataset()
         if (size := len(content) + self._dropped.pop(event.assoc, 0)) > self._limit.most:
             content = content[:START_BYTES]
-        name = hashlib.sha256(content).hexdigest()  # nothing that a sender chooses becomes a path
-        path = Path("objects", name[:2], f"{name}.dcm")
-        header = read_header(content, path, size, self._limit) or Header(str(path), name)
-        calling, called = titles(event)
-        header = replace(header, calling_ae=calling, called_ae=called)
-        if not header.uid:
-            header = replace(header, uid=str(event.file_meta.MediaStorageSOPInstanceUID))
+        calling, _ = titles(event)
         try:
             if not self._catalog.is_mounted:
                 raise OSError(errno.ENOENT, "the node's data folder is gone")
             if self._catalog.free_gb - len(content) / 1e9 < self._config.min_free_gb:
                 raise OSError(errno.ENOSPC, "the node's disk is nearly full")
-            self._keep(event, header, content)
+            with arriving(self._catalog.folder, content, self._helpers) as file:
+                header = self._header(event, content, size, file.path)
+                self._keep(event, header, file)
         except (OSError, SQLAlchemyError) as error:
             return _refuse(calling, "unstored", OUT_OF_RESOURCES, cause_of(error))
         if header.damage:  # also past a limit: "out of resources" would have the sender try again
@@ -94,19 +93,27 @@ class Receiver:
         metrics.RECEIVED.labels("stored").inc()
         return SUCCESS
 
-    def _keep(self, event: evt.Event, header: Header, content: bytes) -> None:
-        folder, path = self._catalog.folder, Path(header.path)
-        _write_durably(folder, path, content)
+    def _header(self, event: evt.Event, content: bytes, size: int, path: Path) -> Header:
+        header, (calling, called) = (
+            read_header(content, path, size, self._limit) or Header(str(path), path.stem),
+            titles(event),
+        )
+        uid = header.uid or str(event.file_meta.MediaStorageSOPInstanceUID)
+        return replace(header, uid=uid, calling_ae=calling, called_ae=called)
+
+    def _keep(self, event: evt.Event, header: Header, file: Arriving) -> None:
+        file.wait()
+        # Under the lock, since retention may be deleting an earlier copy.
         with self._catalog.storing, self._catalog.transaction() as session:
-            if not (folder / path).exists():  # retention has just deleted an earlier copy
-                _write_durably(folder, path, content)
+            named = file.settle()
             if event.assoc not in self._visits:
                 beside = [visit.id for other, visit in list(self._visits.items()) if other.is_established]
                 self._visits[event.assoc] = Visit(beside)
             catalogue(session, header, self._visits[event.assoc])
-            about = {"called": header.called_ae, "kind": header.kind_name, "uid": header.uid, "sha256": path.stem}
+            about = {"called": header.called_ae, "kind": header.kind_name, "uid": header.uid, "sha256": file.path.stem}
             party = f"{header.calling_ae}@{address_of(event)}"
             audit.record(session, "received", party, header.patient_id, **about, remark=header.damage)
+            named.result()
 
     def _releasing(self, event: evt.Event) -> None:
         """Before the release is answered, so that no crash can hide an orderly end that the sender has seen."""
@@ -120,18 +127,3 @@ def _refuse(calling: str, outcome: str, status: int, cause: str) -> Dataset:
     metrics.RECEIVED.labels(outcome).inc()
     log.warning("An object from %r was refused: %s", calling, cause, extra={"event": outcome, "peer": calling})
     return item(Status=status, ErrorComment=cause[:64])
-
-
-def _write_durably(folder: Path, path: Path, content: bytes) -> None:
-    target, partial = folder / path, folder / "objects" / f".{secrets.token_hex(8)}{PARTIAL}"
-    if not target.parent.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        sync(target.parent.parent)
-        sync(folder)
-    try:
-        partial.write_bytes(content)
-        sync(partial)
-        partial.rename(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(target.parent)

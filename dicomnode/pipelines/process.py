@@ -1,4 +1,4 @@
-"""Settings of a whole process, for one that computes a result and then ends."""
+"""Settings of a whole process. Memory that is new to one is slow, most of all in a virtual machine."""
 
 import atexit
 import ctypes
@@ -6,16 +6,25 @@ import gc
 import os
 import platform
 
-# glibc's mallopt: M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX.
-MALLOC = {-1: 1 << 29, -3: 1 << 25, -8: 1}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # of glibc's mallopt
+MIB = 1 << 20
+
+
+def tune_for_serving() -> None:
+    """The few buffers that each slice passes through are kept for the next."""
+    _set_malloc({M_TRIM_THRESHOLD: 16 * MIB, M_MMAP_THRESHOLD: 4 * MIB})
 
 
 def tune_for_computing() -> None:
-    """Before torch is imported. Memory that is new to a process is slow, most of all in a virtual machine."""
+    """For a process that makes one result and then ends, before it imports torch."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large arrays in huge pages, as numpy's are
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in MALLOC.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    _set_malloc({M_TRIM_THRESHOLD: 512 * MIB, M_MMAP_THRESHOLD: 32 * MIB, M_ARENA_MAX: 1})
     # Python would search torch's millions of objects for cycles again and again, and once more at the end.
     gc.set_threshold(50_000, 20, 100)
     atexit.register(gc.freeze)
+
+
+def _set_malloc(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
