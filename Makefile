@@ -29,6 +29,7 @@ benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.calibration
 	$(BIN)/python -m benchmarks.alerts
 	$(BIN)/python -m benchmarks.samplers
+	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.faults

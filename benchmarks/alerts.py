@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.adding import COURSE, STORE
 from dicomnode import api
 from dicomnode.pipelines.accumulate import accumulate
 from dicomnode.pipelines.cases import only_case
-from dicomnode.pipelines.fraction_store import FractionStore
 from dicomnode.pipelines.outlook import JUDGED, outlook
 from dicomnode.pipelines.settings import Settings
 from dicomnode.report.folder import write_result
@@ -17,7 +17,7 @@ from tests.builders import collect
 from tests.real_data import CACHE, simulated_course
 
 COURSES = {
-    "deformed": (("--seed", "7", "--cbcts", "35"), (1, 5, 10, 20, 35)),
+    "deformed": (COURSE, (1, 5, 10, 20, 35)),
     "--scale 0": (("--scale", "0", "--cbcts", "5", "--planned", "35"), (1, 5)),
 }
 
@@ -33,7 +33,6 @@ def scored(rows: list[dict[str, Any]], true: dict[str, Any]) -> list[str]:
 
 
 def main() -> None:
-    store = FractionStore(CACHE / "alert_fractions")
     print("| Course | After | Tolerance | Intervals hold | Truly beyond: missed, at risk, met | Truly within | MB |")
     for name, (options, stages) in COURSES.items():
         course = simulated_course(*options)
@@ -43,7 +42,7 @@ def main() -> None:
         true = api.dvh([dose, course / "input/rtstruct.dcm", course / "input/ct"])["structures"]
         for done in stages:
             settings, fractions = Settings(delivered=done), sorted(course.glob("input/fraction_*"))[:done]
-            result = accumulate(only_case(collect(*planning, *fractions), "accumulate", settings), settings, store)
+            result = accumulate(only_case(collect(*planning, *fractions), "accumulate", settings), settings, STORE)
             with tempfile.TemporaryDirectory(dir=CACHE) as folder:
                 write_result(result, Path(folder))
                 sizes = [f"{Path(folder, f'report.{kind}').stat().st_size / 1e6:.1f}" for kind in ("html", "pdf")]

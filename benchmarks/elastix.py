@@ -7,6 +7,8 @@ import itk
 import numpy as np
 import SimpleITK as sitk
 
+from benchmarks.peer_images import in_planning_frame
+from benchmarks.running import computing
 from tests import scoring
 
 
@@ -20,7 +22,7 @@ def main() -> None:
     arguments = parser.parse_args()
     fixed, moving, masks = scoring.ct_image(arguments.fixed), scoring.ct_image(arguments.moving), {}
     if arguments.to_cbct:
-        fixed, moving, seen = _in_planning_frame(fixed, moving, np.loadtxt(arguments.to_cbct))
+        fixed, moving, seen = in_planning_frame(fixed, moving, np.loadtxt(arguments.to_cbct))
         masks = {"fixed_mask": _as_itk(seen)}
 
     parameters = itk.ParameterObject.New()
@@ -28,25 +30,10 @@ def main() -> None:
     parameters.SetParameter("Metric", [arguments.metric, "TransformBendingEnergyPenalty"])
     parameters.SetParameter("WriteResultImage", "false")
     images = _as_itk(fixed), _as_itk(moving)
-    _, found = itk.elastix_registration_method(*images, parameter_object=parameters, **masks)
+    with computing():
+        _, found = itk.elastix_registration_method(*images, parameter_object=parameters, **masks)
     field = itk.transformix_deformation_field(images[1], found, output_directory=str(arguments.out.parent))
     itk.imwrite(field, arguments.out)
-
-
-def _in_planning_frame(ct: sitk.Image, cbct: sitk.Image, to_cbct: np.ndarray) -> list[sitk.Image]:
-    """Both images and the field of view, with 1.5 mm pixels around the CBCT."""
-    match = sitk.AffineTransform(to_cbct[:3, :3].ravel().tolist(), to_cbct[:3, 3].tolist())
-    half, spacing = np.array([130, 130, scoring.CBCT_HALF_LENGTH_MM]), np.array([1.5, 1.5, 2.5])
-    box = sitk.Image((2 * half / spacing).astype(int).tolist(), sitk.sitkFloat32)
-    box.SetOrigin((np.linalg.inv(to_cbct)[:3, 3] - half).tolist())
-    box.SetSpacing(spacing.tolist())
-    ct, cbct = (
-        sitk.Resample(image, box, t, sitk.sitkLinear, -1000) for image, t in ((ct, sitk.Transform()), (cbct, match))
-    )
-    y, x = np.meshgrid(*(np.arange(n) * 1.5 - 130 for n in box.GetSize()[:2]), indexing="ij")
-    seen = sitk.GetImageFromArray(np.uint8([np.hypot(x, y) < scoring.CBCT_RADIUS_MM - 10] * box.GetDepth()))
-    seen.CopyInformation(box)
-    return [ct, cbct, seen]
 
 
 def _as_itk(image: sitk.Image) -> itk.Image:

@@ -47,6 +47,14 @@ def computing() -> Iterator[None]:
     print(f"\n{COMPUTED}{time.perf_counter() - start}")
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """On the checkout's disk: a temporary folder may be in memory."""
+    (cache := Path(__file__).parents[1] / ".cache").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as name:
+        yield Path(name)
+
+
 def module(name: str, *arguments: object) -> Cost:
     return timed(sys.executable, "-m", name, *arguments)
 

@@ -1,54 +1,156 @@
-"""Time and memory of whole commands, each beside a peer in the same run."""
+"""Each piece of work beside its peers, on the same data in the same run: time, error and peak memory."""
 
+import argparse
 import os
-import tempfile
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import SimpleITK as sitk
 
-from benchmarks.running import Cost, dicomnode, elastix, timed
+from benchmarks import adding, growth, plastimatch, receiving
+from benchmarks.accuracy import through_field
+from benchmarks.running import Cost, dicomnode, elastix, module, scratch_folder
+from dicomnode.dicom.header import silence_pydicom
 from tests import scoring
-from tests.real_data import program, simulated_course, unpacked
+from tests.real_data import simulated_course, unpacked
+from tests.scoring import mean_distance, table
+
+CPU = "--device", "cpu"
 
 
-def row(work: str, ours: Cost, peer: str, theirs: Cost) -> None:
-    costs = (f"{cost.seconds:.0f} s, {cost.gigabytes:.1f} GB" for cost in (ours, theirs))
-    ratios = f"{ours.seconds / theirs.seconds:.1f} | {ours.gigabytes / theirs.gigabytes:.1f}"
-    print(f"| {work} | {next(costs)} | {peer} | {next(costs)} | {ratios} |", flush=True)
+class Side(NamedTuple):
+    cost: Cost
+    error_mm: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.cost.computing or self.cost.seconds
 
 
-def synthesis(scratch: Path) -> None:
-    lung = unpacked("lung")
-    ours = dicomnode("synthesize", lung, "--device", "cpu", "--out", scratch / "4dct")
-    ct = scoring.ct_image(lung / "ct")
-    field = sitk.GetImageFromArray(np.full((*ct.GetSize()[::-1], 3), 1.3, np.float32), isVector=True)
-    field.CopyInformation(ct)
-    sitk.WriteImage(field, scratch / "field.mha")
-    warp = program("plastimatch"), "warp", "--input", lung / "ct", "--xf", scratch / "field.mha", "--output-dicom"
-    costs = [timed(*warp, scratch / f"warped_{phase}") for phase in range(10)]
-    theirs = Cost(sum(cost.seconds for cost in costs), max(cost.gigabytes for cost in costs))
-    row("`synthesize`, lung CT", ours, "plastimatch: warp by a given field and write, ten times", theirs)
+class Row(NamedTuple):
+    work: str
+    ours: Side
+    peer: str
+    theirs: Side
+    target: float
 
 
-def fraction(scratch: Path) -> None:
-    course = simulated_course() / "input"
-    name, _, to_cbct = list(scoring.couch_matches(course.parent))[1]
-    inputs = course / "ct", *course.glob("*.dcm"), course / name
-    ours = dicomnode("accumulate", *inputs, "--device", "cpu", "--out", scratch / "delivered")
+def cbct(scratch: Path) -> Iterator[Row]:
+    course = simulated_course()
+    name, _, to_cbct = list(scoring.couch_matches(course))[1]
+    ct, fraction, points = course / "input/ct", course / "input" / name, course / "truth/points.csv"
+    true, field = table(course / f"truth/{name}.csv"), scratch / "peer.mha"
+
+    def peer(cost: Cost) -> Side:
+        return Side(cost, mean_distance(scoring.moved(to_cbct, through_field(field, table(points))), true))
+
+    cost = module("benchmarks.works", "register", "elastic", ct, fraction, points, scratch / "found.npy")
+    mode = Side(cost, mean_distance(np.load(scratch / "found.npy"), true))
     np.savetxt(scratch / "match.txt", to_cbct)
-    theirs = elastix(course / "ct", course / name / "cbct", scratch / "elastix.mha", "--to-cbct", scratch / "match.txt")
-    row("`accumulate`, one CBCT", ours, "elastix: the registration alone", theirs)
+    theirs = peer(elastix(ct, fraction / "cbct", field, "--to-cbct", scratch / "match.txt"))
+    yield Row("CT to CBCT, the mode", mode, "elastix", theirs, 0.5)
+    yield Row(
+        "CT to CBCT, the mode",
+        mode,
+        "plastimatch",
+        peer(plastimatch.register(ct, fraction / "cbct", to_cbct, field)),
+        0.5,
+    )
+    whole = dicomnode("accumulate", ct, *course.glob("input/*.dcm"), fraction, *CPU, "--out", scratch / "delivered")
+    yield Row("A whole fraction", Side(whole), "elastix", Side(theirs.cost), 4)
+
+
+def popi(scratch: Path) -> Iterator[Row]:
+    data, field = unpacked("popi"), scratch / "peer.mha"
+    inhale, exhale = (data / f"landmarks/{phase}.csv" for phase in (10, 60))
+    cost = module("benchmarks.works", "register", "tv", data / "10", data / "60", inhale, scratch / "found.npy")
+    ours = Side(cost, mean_distance(np.load(scratch / "found.npy"), table(exhale)))
+    cost = elastix(data / "10", data / "60", field, "--grid-mm", 15, "--metric", "AdvancedNormalizedCorrelation")
+    theirs = Side(cost, mean_distance(through_field(field, table(inhale)), table(exhale)))
+    yield Row("POPI by total variation", ours, "elastix", theirs, 0.5)
+
+
+def phases(scratch: Path) -> Iterator[Row]:
+    ours = dicomnode("synthesize", unpacked("lung"), *CPU, "--out", scratch / "4dct")
+    theirs = plastimatch.warp_ten_times(unpacked("lung") / "ct", scratch)
+    yield Row("A 4DCT, DICOM to DICOM", Side(ours), "plastimatch, ten warps", Side(theirs), 1)
+
+
+def dvhs(scratch: Path) -> Iterator[Row]:
+    files = [simulated_course() / "input" / name for name in ("rtstruct.dcm", "rtdose.dcm")]
+    command = dicomnode("dvh", *files, *CPU)
+    ours = replace(command, computing=module("benchmarks.works", "dvh", *files).computing)
+    yield Row("DVHs of 28 ROIs", Side(ours), "dicompyler-core", Side(module("benchmarks.dicompyler", *files)), 0.2)
+
+
+def receive(scratch: Path) -> Iterator[Row]:
+    files = sorted((simulated_course() / "input/ct").iterdir())
+    ours, theirs = (Side(into(files, scratch)) for into in (receiving.into_the_node, receiving.into_orthanc))
+    yield Row(f"Receiving {len(files)} slices", ours, "Orthanc", theirs, 1)
+
+
+def course(scratch: Path) -> Iterator[Row]:
+    with scratch_folder() as other:
+        yield Row(
+            "Adding the 35th fraction",
+            Side(adding.last_of(35, scratch)),
+            "our first of 35",
+            Side(adding.job(1, other)),
+            1.5,
+        )
+
+
+WORKS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    work.__name__: work for work in (cbct, popi, phases, dvhs, receive, course)
+}
+
+
+def described(runs: Sequence[Side]) -> str:
+    """The median time, with that of the whole process where only a part counts; the peak memory; and the error."""
+    seconds, whole = (
+        statistics.median(times) for times in zip(*((s.seconds, s.cost.seconds) for s in runs), strict=True)
+    )
+    gigabytes, errors = max(side.cost.gigabytes for side in runs), [side.error_mm for side in runs]
+    parts = [f"{seconds:.1f} s" + (f" ({whole:.1f})" if runs[0].cost.computing else "")]
+    parts += [] if np.isnan(gigabytes) else [f"{gigabytes:.1f} GB"]
+    return ", ".join(parts + ([] if None in errors else [f"{statistics.median(errors):.2f} mm"]))
+
+
+def print_row(runs: Sequence[Row]) -> None:
+    ours, theirs = [row.ours for row in runs], [row.theirs for row in runs]
+    ratio = statistics.median(side.seconds for side in ours) / statistics.median(side.seconds for side in theirs)
+    each, first = [row.ours.seconds / row.theirs.seconds for row in runs], runs[0]
+    verdict = f"{first.target:g}, {'met' if ratio <= first.target else 'missed'}"
+    cells = (
+        first.work,
+        described(ours),
+        first.peer,
+        described(theirs),
+        f"{ratio:.2f} ({min(each):.2f} to {max(each):.2f})",
+    )
+    print("|", " | ".join([*cells, verdict]), "|", flush=True)
 
 
 def main() -> None:
-    print(f"On {len(os.sched_getaffinity(0))} cores:\n")
-    print("| Work | dicomnode | Peer | Peer's | Time ratio | Memory ratio |\n" + "| --- " * 6 + "|")
-    with tempfile.TemporaryDirectory() as name:
-        synthesis(Path(name))
-        fraction(Path(name))
-        demo = dicomnode("demo", "--device", "cpu", "--out", Path(name, "demo"))
-    print(f"\n`demo` takes {demo.seconds:.0f} s.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=["growth", *WORKS], default=["growth", *WORKS])
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    silence_pydicom()
+    print(f"On {len(os.sched_getaffinity(0))} cores, the median of {arguments.runs} runs:\n")
+    if "growth" in arguments.only:  # first, since it leaves the 35 fractions' registrations
+        growth.main()
+    print("\n| Work | Ours | Peer | Peer's | Ratio (range) | Target |\n" + "| --- " * 6 + "|")
+    for work in (WORKS[name] for name in WORKS if name in arguments.only):
+        runs = []
+        for _ in range(arguments.runs):
+            with scratch_folder() as scratch:
+                runs.append([*work(scratch)])
+        for row in zip(*runs, strict=True):
+            print_row(row)
 
 
 if __name__ == "__main__":

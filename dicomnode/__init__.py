@@ -1,3 +1,3 @@
 """A DICOM node for radiotherapy. Research software, not a cleared medical device."""
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"

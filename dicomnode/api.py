@@ -30,15 +30,16 @@ P = ParamSpec("P")
 
 
 def _with_fallback(command: Callable[P, Summary]) -> Callable[P, Summary]:
+    untyped: Callable[..., Summary] = command
+
     def again(given: Any) -> Any:
         return [*given] if isinstance(given, Iterator) else given
 
     @wraps(command)
     def run(*arguments: Any, **named: Any) -> Summary:
         arguments, named = (*map(again, arguments),), {name: again(value) for name, value in named.items()}
-        return or_on_the_cpu(
-            lambda device: command(*arguments, **named | {"device": device}), named.get("device", "auto")
-        )
+        wanted = named.pop("device", "auto")
+        return or_on_the_cpu(lambda device: untyped(*arguments, **named, device=device), wanted)
 
     return run
 

@@ -7,7 +7,7 @@ import numpy as np
 from pydicom import uid
 from scipy.special import expit
 
-from dicomnode.pipelines.phantom import TUMOUR_CENTRE, TUMOUR_RADIUS_MM
+from dicomnode.motion.phantom import TUMOUR_CENTRE, TUMOUR_RADIUS_MM
 from tests import builders
 from tests.test_synthesis import thorax_hu
 

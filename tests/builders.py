@@ -1,6 +1,7 @@
 """Small DICOM inputs, written with pydicom alone, so that a fault in our writers cannot hide one in our readers."""
 
 import datetime
+from io import BytesIO
 
 import numpy as np
 import pydicom
@@ -54,6 +55,11 @@ def edit(path, **attributes):
         for keyword, value in attributes.items():
             delattr(dataset, keyword) if value is None else setattr(dataset, keyword, value)
         dataset.save_as(file)
+
+
+def images_of(slices):
+    """What `write_ct` gives, as another program would read it."""
+    return [pydicom.dcmread(BytesIO(b"".join(pieces))) for _, pieces in slices.files()]
 
 
 def collect(*paths, cbct_sources=()):

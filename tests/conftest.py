@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import hypothesis
@@ -69,6 +70,21 @@ def cli(monkeypatch, capsys):
         return Outcome(ended.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def in_torch(monkeypatch):
+    """A context in which the CPU runs the torch twins of the kernels, as a GPU does."""
+
+    @contextmanager
+    def twins():
+        with monkeypatch.context() as patch:
+            for name, module in list(sys.modules.items()):
+                if name.startswith("dicomnode.") and hasattr(module, "compiles"):
+                    patch.setattr(module, "compiles", lambda *_: False)
+            yield
+
+    return twins
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+from io import BytesIO
+
 import numpy as np
 import pydicom
 import pytest
@@ -29,7 +31,9 @@ def test_a_derived_ct_is_stored_as_its_source_was(tmp_path, position):
     sources[0].add_new(0x00091001, "LO", "private")
     sources[0].save_as(tmp_path / "001.dcm")
     (series,) = collect(tmp_path).cts()
-    for source, ours in zip(sources, write_ct(read_ct(series), series, "key", "SYNTH", 1, ""), strict=True):
+    for source, ours in zip(
+        sources, builders.images_of(write_ct(read_ct(series), series, "key", "SYNTH", 1, "")), strict=True
+    ):
         assert np.array_equal(ours.pixel_array, source.pixel_array - 1024)
         for keyword in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "PatientPosition"):
             assert ours[keyword].value == source[keyword].value
@@ -37,10 +41,17 @@ def test_a_derived_ct_is_stored_as_its_source_was(tmp_path, position):
         assert not any(element.is_private for element in ours)
 
 
+def test_a_derived_slice_has_the_bytes_that_pydicom_gives_it(course):
+    (series,) = collect(course.folder).cts()
+    for _, pieces in write_ct(read_ct(series), series, "key", "SYNTH", 1, "Atemkurve ±ş").files():
+        pydicom.dcmread(BytesIO(ours := b"".join(pieces))).save_as(theirs := BytesIO(), enforce_file_format=True)
+        assert ours == theirs.getvalue()
+
+
 def test_very_dense_metal_does_not_overflow(course):
     (series,) = collect(course.folder).cts()
     ct = read_ct(series)
-    ours = next(write_ct(Volume(ct.values * 0 + 50_000, ct.grid), series, "key", "SYNTH", 1, ""))
+    ours = builders.images_of(write_ct(Volume(ct.values * 0 + 50_000, ct.grid), series, "key", "SYNTH", 1, ""))[0]
     assert ours.pixel_array.min() * float(ours.RescaleSlope) == pytest.approx(50_000, abs=2)
 
 

@@ -131,7 +131,7 @@ def test_lossy_compression_is_noted_for_a_ct_and_refused_for_a_dose(cli, tmp_pat
     dose_in(tmp_path, 16)
     assert "lossy compression" in " ".join(cli("dvh", tmp_path, "--json").json["notes"])
     series = only_series(tmp_path / "ct")
-    assert next(write_ct(read_ct(series), series, "key", "label", 1, "")).LossyImageCompression == "01"
+    assert builders.images_of(write_ct(read_ct(series), series, "key", "label", 1, ""))[0].LossyImageCompression == "01"
     degrade(tmp_path / "dose.dcm")
     assert "lossy compression" in cli("dvh", tmp_path).refusal
     assert sum("lossy compression" in row["about"] for row in cli("inspect", tmp_path, "--json").json["objects"]) == 2
@@ -255,11 +255,11 @@ def test_names_are_read_and_written_back_intact_and_ids_match_across_character_s
     assert {header.patient_id for header in collection.by_uid.values()} == {word}
 
     (series,), structures = collection.cts(), read_structures(*collection.structure_sets())
-    image = next(write_ct(read_ct(series), series, "key", "label", 1, "Atemkurve ±ş"))
+    image = write_ct(read_ct(series), series, "key", "label", 1, "Atemkurve ±ş")
     rois = write_structures(structures, series.images, parse(series.first.path), "key", "label", 2, "")
     for dataset in (image, rois):
         save_object(dataset, tmp_path / "out")
-    image, rois = map(pydicom.dcmread, sorted((tmp_path / "out").rglob("*.dcm")))
+    image, *_, rois = map(pydicom.dcmread, sorted((tmp_path / "out").rglob("*.dcm")))
     for written in (image, rois):
         assert [text(written, key) for key in ("PatientName", "PatientID", "StudyDescription")] == [word] * 3
     assert (rois.StructureSetROISequence[0].ROIName, image.DerivationDescription) == (word, "Atemkurve ±ş")

@@ -120,13 +120,12 @@ def test_phases_derived_from_it_are_classic_slices_that_name_their_frames(tmp_pa
     builders.structure_set(tmp_path / "in/rois.dcm", [("Cube", prism(square(5), [3, 6]))], objects)
     collection = collect(tmp_path / "in")
     (series,), structures = collection.cts(), read_structures(*collection.structure_sets())
-    images = list(ct.write_ct(ct.read_ct(series), series, "key", "label", 1, "derived"))
+    images = builders.images_of(slices := ct.write_ct(ct.read_ct(series), series, "key", "label", 1, "derived"))
     assert [height_of(image.SourceImageSequence[0], objects) for image in images] == list(HEIGHTS)
     assert images[0].KVP == 120
     rois = write_structures(structures, ct.derived_images(series, "key"), parse(series.first.path), "key", "a", 2, "")
     assert rois.ROIContourSequence[0].ContourSequence[0].ContourImageSequence[0] == builders.reference(images[1])
-    for image in images:
-        save_object(image, tmp_path / "out")
+    save_object(slices, tmp_path / "out")
     assert_is_ramp(tmp_path / "out")
     assert our_errors(next(tmp_path.glob("out/*/*")), tmp_path / "in/0.dcm") == []
 

@@ -87,8 +87,7 @@ def test_no_uid_or_name_from_a_file_becomes_a_path(tmp_path):
     with pytest.raises(Refusal, match="Not DICOM"):
         read_inputs([home / "disc/DICOMDIR"], home)
     series = only_series(home / "in.zip")
-    for image in write_ct(read_ct(series), series, "key", climbing, 1, ""):
-        save_object(image, home / "out")
+    save_object(write_ct(read_ct(series), series, "key", climbing, 1, ""), home / "out")
     with listening(home / "node") as node:
         assert [response.Status for response in node.send(*files)] == [0, 0]
         node.cases()

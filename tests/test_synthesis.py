@@ -10,6 +10,7 @@ from dicomnode.geometry.sampling import resample
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
+from dicomnode.motion import phantom
 from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.breathing import EXHALE, INHALE, Breathing
 from dicomnode.motion.cycle import State
@@ -17,7 +18,6 @@ from dicomnode.motion.density import Scanned
 from dicomnode.motion.population import PopulationModel
 from dicomnode.motion.prediction import predict
 from dicomnode.motion.sliding import SlidingMotion
-from dicomnode.pipelines import phantom
 from dicomnode.pipelines.models import load_model, model_bytes
 from tests import builders, scoring
 from tests.real_data import unpacked

@@ -38,7 +38,8 @@ class Slices:
         fit_character_set(self.shared)
         self.shared["PixelData"].VR = "OW"
         shared, meta = encoded(self.shared, self.shared.get("SpecificCharacterSet")), deepcopy(self.shared.file_meta)
-        meta.MediaStorageSOPClassUID, meta.MediaStorageSOPInstanceUID = self.shared.SOPClassUID, self.uids[0]
+        meta.MediaStorageSOPClassUID = self.shared.SOPClassUID
+        meta.MediaStorageSOPInstanceUID = self.shared.SOPInstanceUID
         validate_file_meta(meta)  # which adds the rest
         in_meta = encoded(meta)
         before_pixels = shared.pop(self.shared["PixelData"].tag)[: -len(self.shared.PixelData)]

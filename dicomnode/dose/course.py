@@ -49,7 +49,7 @@ class CourseDose:
 
 @dataclass(frozen=True, eq=False)
 class _Sums:
-    """After some fractions, of the doses and of their squares: most likely on the grid and at the probes, and sampled there."""
+    """Of the doses so far and of their squares: most likely on the grid and at the probes, and sampled there."""
 
     done: int
     planned: Volume  # one fraction

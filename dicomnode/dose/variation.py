@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import reduce
 
 import numpy as np
 import torch
@@ -82,7 +81,9 @@ class Variation:
         # One planning CT and one algorithm serve all CBCTs, so a part of their error never averages out. It is
         # drawn as their errors are, from other samples. Nor does a lasting change where no CBCT shows it.
         used = sorted(set(schedule.images))
-        common = reduce(Tensor.add_, (self._registration_error(k).mul_(self._imaged[k]) for k in used))
+        common = self._registration_error(used[0]).mul_(self._imaged[used[0]])
+        for k in used[1:]:
+            common.addcmul_(self._registration_error(k), self._imaged[k])
         common = by_node(common.div_((self._imaged[used].square().sum(0) + 1e-6).sqrt()).roll(self.count // 2, 0))
         far = SmoothNoise(self.lattice, UNSEEN_CORRELATION_MM, device)
         daily_mm = torch.hypot(self._shift_mm, self._deformation_mm)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -54,6 +55,11 @@ class Band:
     def is_identity(self) -> bool:
         return np.array_equal(self.starts, np.arange(self.columns)) and bool((self.weights == 1).all())
 
+    @cached_property
+    def _on(self) -> Callable[[torch.device, torch.dtype], Tensor]:
+        """The matrix, which goes to a GPU only once."""
+        return cache(self.matrix.to)
+
     def cost(self, axis: int) -> float:
         """For each value that it gives, in columns of a matrix product. Writing the value costs some too."""
         return 0 if self.is_identity else 25 + min(self.columns, self.weights.shape[1] * SLOWER[axis])
@@ -71,7 +77,7 @@ class Band:
                 given, found = values.reshape(-1, self.columns), out.view(-1, len(self.starts))
                 _along(parts_of(len(given), ROWS), given, self.starts, self.weights, found)
             return out
-        matrix = self.matrix.to(values)
+        matrix = self._on(values.device, values.dtype)
         if axis == 2:
             return (matrix @ values.flatten(2)).unflatten(2, values.shape[2:])
         return matrix @ values if axis == 1 else values @ matrix.T

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from dicomnode import __version__
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 Share = tuple[int, int, int]
 MOST_SIDE_BY_SIDE = 4  # each has its own arrays in memory
 
@@ -36,7 +37,7 @@ called = numba.njit(**_INNER)
 def _cached(function: Callable[..., R], **options: Any) -> Callable[..., R]:
     # numba compiles anew when a kernel's own file changes, but not when that of one of its parts does.
     function.__qualname__ += f"_{__version__}"
-    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+    kernel = numba.njit(**options | {"nogil": True, "no_cfunc_wrapper": True})(function)
     with suppress(RuntimeError):  # a service user may have no folder to write to, and then compiles each time
         kernel.enable_caching()
     return kernel

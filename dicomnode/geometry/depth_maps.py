@@ -1,4 +1,4 @@
-"""CPU kernels on the square pixels of one plane: the depth below an outline, and outlines between two. All in pixels."""
+"""CPU kernels on one plane: the depth below an outline, and outlines between two. Lengths are in pixels."""
 
 import numpy as np
 from numpy import float32, uintp

@@ -106,10 +106,13 @@ class Grid:
     def lookup(self) -> Axes:
         """What a kernel needs to find a point's voxel."""
         x, y, z = (
-            Axis(
-                *np.float32([axis[0], _is_even(axis) / _step(axis), len(axis) - 1, low, high]), axis.astype(np.float32)
-            )  # type: ignore[misc, arg-type]
-            for axis, low, high in zip(self.axes, *self.bounds, strict=True)
+            Axis._make(
+                [
+                    *map(np.float32, (axis[0], _is_even(axis) / _step(axis), len(axis) - 1, *faces)),
+                    axis.astype(np.float32),
+                ]
+            )
+            for axis, *faces in zip(self.axes, *self.bounds, strict=True)
         )
         return x, y, z
 
@@ -161,7 +164,7 @@ class Grid:
 
     def box_of(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and highest (x, y, z) centre of the voxels set in a mask that is not empty."""
-        silhouette = mask.any(0)
+        silhouette = np.asarray(mask.any(0))
         seen = silhouette.any(0), silhouette.any(1), mask.any((1, 2))
         low, high = np.array([axis[on][[0, -1]] for axis, on in zip(self.axes, seen, strict=True)]).T
         return low, high

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba import extending, types
+from numba.extending import models, overload, register_model
 
 WIDTH = 8
+intrinsic: Any = extending.intrinsic  # what it makes is called without the first argument
 
 
 class _Lanes(types.Type):

@@ -49,7 +49,8 @@ def opened_by_squares(mask: np.ndarray, rounds: int = 1) -> np.ndarray:
 def fill_slices(mask: np.ndarray) -> np.ndarray:
     """Without the holes in each axial plane."""
     filled = mask.copy()
-    for plane, (y, x) in zip(filled, zip(mask.any(2), mask.any(1), strict=True), strict=True):
+    for plane in filled:
+        y, x = plane.any(1), plane.any(0)
         if y.any():
             box = plane[y.argmax() : len(y) - y[::-1].argmax(), x.argmax() : len(x) - x[::-1].argmax()]
             gaps = np.ones((box.shape[0] + 2, box.shape[1] + 2), bool)

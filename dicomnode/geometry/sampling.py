@@ -104,7 +104,7 @@ def derivative(values: Tensor, grid: Grid, axis: int) -> Tensor:
 @lru_cache(32)
 def _differences(centres: bytes) -> Band:
     axis = np.frombuffer(centres)
-    return Band.of(np.gradient(np.eye(len(axis)), axis, axis=0))
+    return Band.of(np.asarray(np.gradient(np.eye(len(axis)), axis, axis=0)))
 
 
 def bands(grid: Grid, to: Grid, blur_mm: ArrayLike, cropped: bool) -> list[Band]:

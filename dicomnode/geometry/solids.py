@@ -139,7 +139,7 @@ def _stretches(run: Run, flat: Grid, reach: float, roomy: bool) -> Iterator[tupl
     for k, above in enumerate(sections):
         step = above.z - below.z
         cubic = _Cubic(*areas[k : k + 2].tolist(), *(step * slopes[k : k + 2]).tolist())
-        layers = _between(below, above, cubic, min(step / pixel, reach), roomy)
+        layers = _between(below, above, cubic.at, min(step / pixel, reach), roomy)
         yield [*layers, (above.z, above.depth)], step * cubic.mean
         below = above
     yield _cap(below, run.top, areas[-1], slopes[-1])
@@ -153,7 +153,7 @@ class _Cubic(NamedTuple):
     start_slope: float
     end_slope: float
 
-    def __call__(self, t: float) -> float:
+    def at(self, t: float) -> float:
         straight = self.end - self.start
         return self.start + t * (
             straight + (1 - t) * ((1 - t) * (self.start_slope - straight) - t * (self.end_slope - straight))

@@ -33,7 +33,7 @@ class Scanned:
         self._before = take(ct[self._box].values[None], self._near)[0]
 
     def moved(self, slide: Tensor, backward: DisplacementField, jacobian: Volume) -> Volume:
-        """Given the motion along z on the thorax's grid, the whole map back to the CT, and the Jacobian of the map from it."""
+        """Given the slide at the thorax's nodes, the whole map back to the CT, and the Jacobian of the map from it."""
         coarse, values = self.thorax.grid, self.ct.values.clone()
         for start in range(self._window[0].start, self._window[0].stop, SLICES):
             window = slice(start, min(start + SLICES, self._window[0].stop)), *self._window[1:]

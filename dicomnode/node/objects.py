@@ -1,4 +1,4 @@
-"""Received objects on their way to the disk. Each is named by its bytes: nothing that a sender chooses becomes a path."""
+"""Received objects on their way to the disk. Each is named by its hash, so no sender chooses a path."""
 
 import hashlib
 import os

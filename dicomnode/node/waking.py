@@ -17,11 +17,12 @@ LISTENING_SECONDS, ANSWERING_SECONDS = 0.001, 0.01  # after which each looks at 
 
 def _wake_on_work(event: evt.Event) -> None:
     provider, messages, answered = event.assoc.dul, event.assoc.dimse, threading.Event()
-    link, look, send = provider.socket, provider._is_transport_event, provider.send_pdu
+    link: Any = provider.socket
+    look, send = provider._is_transport_event, provider.send_pdu
     answered.set()
 
     def look_patiently() -> bool:
-        if link and provider.event_queue.empty() and provider.to_provider_queue.empty() and not link.ready:
+        if provider.event_queue.empty() and provider.to_provider_queue.empty() and not link.ready:
             if not answered.is_set():
                 answered.wait(ANSWERING_SECONDS)
             else:

@@ -48,6 +48,7 @@ from dicomnode.pipelines.settings import ADDITIONS, BREATHING, Progress, Setting
 from dicomnode.pipelines.views import DoseMaps, View
 from dicomnode.registration.elastic import field_grid
 from dicomnode.registration.images import Reference
+from dicomnode.registration.posterior import Fields
 
 SERIES_NUMBER = 5002
 MOST_SAMPLED_DVHS = 80_000  # ROIs times samples
@@ -112,7 +113,7 @@ def accumulate(
     doses = {
         k: partial(read_recalculated, i.dose, schedule.planned, plan) for k, i in enumerate(course.images) if i.dose
     }
-    fields, finite_range = [posterior.field(grid) for posterior in posteriors], not course.static_cloud_holds
+    fields, finite_range = Fields(posteriors, grid), not course.static_cloud_holds
     accumulation = Accumulation(
         plan, reference.body, schedule, posteriors, fields, doses, finite_range, breathing.daily
     )

@@ -75,7 +75,7 @@ class Commissioning:
         guesses = {
             "no_motion": breath.scaled(0),
             "synthetic": synthetic,
-            "with_measured_amplitude": carried(told.breath),
+            "with_measured_amplitude": carried(told.breath()),
         }
         facts: dict[str, Any] = predicted.facts | {
             "static_ct": static.uid,

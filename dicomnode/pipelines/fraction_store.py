@@ -48,7 +48,11 @@ class FractionStore:
 
     def put(self, key: str, fraction: Fraction) -> None:
         posterior = fraction.posterior
-        tensors = {"mode": posterior.mode, "samples": posterior.samples, "imaged": posterior.imaged.values}
+        tensors = {
+            "mode": posterior.mode,
+            "samples": posterior.samples.permute(2, 1, 0),
+            "imaged": posterior.imaged.values,
+        }
         described = {
             "facts": fraction.facts,
             "nodes": [axis.tolist() for axis in posterior.mesh.nodes.axes],
@@ -80,7 +84,7 @@ class FractionStore:
         posterior = Posterior(
             Mesh(grid("nodes"), device),
             tensors["mode"],
-            tensors["samples"],
+            tensors["samples"].permute(2, 1, 0),
             Volume(tensors["imaged"], grid("imaged")),
             RigidTransform(np.array(described["matrix"]), planning, scan),
         )

@@ -21,7 +21,7 @@ from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
-from dicomnode.pipelines import phantom
+from dicomnode.motion import phantom
 
 FRACTIONS, CBCTS = 5, 3
 VIEW_RADIUS_MM = 70.0

@@ -78,7 +78,7 @@ def register(
     method: Method = "elastic",
 ) -> Registration:
     device = choose_device(settings.device)
-    to_scan, match, notes = _start(fixed, moving)
+    to_scan, match, notes = start_of(fixed, moving)
     inputs = [*fixed.inputs, *moving.inputs, *(link.header for link in match)]
     notes += [*fixed.notes, *moving.notes, *check_same_patient(inputs)]
     structures = read_structures(fixed.structure_set, fixed.image.grid.z) if fixed.structure_set else []
@@ -114,7 +114,7 @@ def register(
     return Registration(summary, inputs[0] if inputs else None, objects, located, alignment)
 
 
-def _start(fixed: Side, moving: Side) -> tuple[RigidTransform | None, Chain, list[str]]:
+def start_of(fixed: Side, moving: Side) -> tuple[RigidTransform | None, Chain, list[str]]:
     frames = fixed.image.grid.frame, moving.image.grid.frame
     if frames[0] == frames[1]:
         return RigidTransform.identity(*frames), (), []

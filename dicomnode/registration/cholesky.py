@@ -63,8 +63,8 @@ class _Layout:
             (corners[0, :, None] >= corners[0]) & ((bits[:, None] & bits) == np.minimum.outer(bits, bits))
         )
         places = _place(corners[:, a], corners[:, b], columns, offsets).ravel()
-        order, lower, where = (torch.from_numpy(v).to(mesh.device) for v in (order, 24 * a + b, places))
-        return _Layout(order, unknown, columns, offsets, lower, where)
+        nodes, lower, where = (torch.from_numpy(v).to(mesh.device) for v in (order, 24 * a + b, places))
+        return _Layout(nodes, unknown, columns, offsets, lower, where)
 
 
 def _place(rows: np.ndarray, columns: np.ndarray, width: int, offsets: np.ndarray) -> np.ndarray:
@@ -76,15 +76,18 @@ class Cholesky:
     """H = L L', over the nodes of the solid.
 
     H is the sum of (cell, 8, 3, 8, 3) element matrices and of a (node, node) matrix that acts on each
-    component alike, and couples only `NEIGHBOURS`. Displacements are (..., node, 3). Whitened vectors, L' u, are (..., unknown).
+    component alike, and couples only `NEIGHBOURS`. Displacements are (..., node, 3). Whitened vectors, L' u,
+    are (..., unknown).
     """
+
+    _stored: Tensor
 
     def __init__(self, mesh: Mesh, elements: Tensor, coupling: sparse.sparray, old: Cholesky | None = None) -> None:
         """An `old` factor on the same mesh gives up its memory."""
         layout = self._layout = _Layout.of(mesh)
         self._count, self.size, width = mesh.count, 3 * len(layout.order), layout.columns
         self._padded = width * (len(layout.offsets) - 1)
-        stored: Tensor = old._stored.zero_() if old else torch.zeros(int(layout.offsets[-1]), device=mesh.device)
+        stored = self._stored = old._stored.zero_() if old else torch.zeros(int(layout.offsets[-1]), device=mesh.device)
         stored.index_add_(0, layout.places, elements.reshape(-1, 24 * 24)[:, layout.lower].flatten())
         pairs, spare = sparse.coo_array(coupling), np.arange(self.size, self._padded)
         kept = (layout.unknown[pairs.row, 0] >= layout.unknown[pairs.col, 0]) & (pairs.data != 0)
@@ -93,7 +96,7 @@ class Cholesky:
         stored.index_add_(0, torch.from_numpy(_place(rows, columns, width, layout.offsets)).to(mesh.device), values)
 
         # Each panel becomes the inverse of L's block on the diagonal, above L's own rows below that.
-        self._stored, identity = stored, torch.eye(width, device=mesh.device)
+        identity = torch.eye(width, device=mesh.device)
         self._panels = [part.view(-1, width) for part in stored.split(np.diff(layout.offsets).tolist())]
         for k, panel in enumerate(self._panels):
             root = torch.linalg.cholesky(panel[:width])

@@ -41,6 +41,7 @@ class Draws:
         mesh, mode = likely.mesh, likely.mode
         errors = discrepancy.errors(mesh, self.deviations, self.pull, self.clues, generator)
         samples = mode + mesh.filled(torch.stack([mesh.without_folds(mode, error) for error in errors]))
+        samples = samples.permute(2, 1, 0).contiguous().permute(2, 1, 0)
         return Posterior(mesh, mode, samples, likely.imaged, likely.to_scan)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +35,7 @@ class Posterior:
 
     mesh: Mesh
     mode: Tensor  # (node, 3), continued to the nodes beyond the solid
-    samples: Tensor  # (sample, node, 3), with the model's discrepancy
+    samples: Tensor  # (sample, node, 3), with the model's discrepancy. Quickest with the axes reversed in memory
     imaged: Volume  # 1 in the field of view, fading to 0 beyond it, where the couch match is all we know
     to_scan: RigidTransform
 
@@ -45,8 +47,8 @@ class Posterior:
 
     def deviations(self) -> Tensor:
         """The samples less the mode, shaped (sample, 3, z, y, x) on the mesh's nodes."""
-        by_node = self.samples.flatten(1).T.contiguous().sub_(self.mode.view(-1, 1))
-        return by_node.view(*self.mesh.nodes.shape, 3, -1).permute(4, 3, 0, 1, 2)
+        by_node = self.samples.permute(2, 1, 0).contiguous() - self.mode.T.contiguous()[..., None]
+        return by_node.view(3, *self.mesh.nodes.shape, -1).movedim(-1, 0)
 
     def locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Where (n, 3) planning points lie in the scan's frame, and the (n, 3, 3) covariance in mm^2."""
@@ -57,3 +59,17 @@ class Posterior:
         covariance = torch.cat([torch.einsum("spi,spj->pij", offset, offset) for offset in offsets]) / len(turned)
         unseen = unseen_variance(imaged[..., None]) * UNSEEN_MM**2 * torch.eye(3, device=points.device)
         return centres, imaged[..., None] ** 2 * covariance + unseen
+
+
+@dataclass(frozen=True, eq=False)
+class Fields(Sequence[DisplacementField]):
+    """The most likely displacements, each made when it is asked for: a course's would fill the memory."""
+
+    posteriors: Sequence[Posterior]
+    grid: Grid
+
+    def __len__(self) -> int:
+        return len(self.posteriors)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self.posteriors[number].field(self.grid)
