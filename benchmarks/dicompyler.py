@@ -14,6 +14,7 @@ def main() -> None:
     from dicompylercore import dvhcalc
 
     logging.disable()
+    dvhcalc.get_dvh(*sys.argv[1:], 1)  # so that all that it loads on first use is there
     with computing():
         structures, dose = map(pydicom.dcmread, sys.argv[1:])
         for roi in structures.StructureSetROISequence:

@@ -30,6 +30,11 @@ def main() -> None:
     parameters.SetParameter("Metric", [arguments.metric, "TransformBendingEnergyPenalty"])
     parameters.SetParameter("WriteResultImage", "false")
     images = _as_itk(fixed), _as_itk(moving)
+    idle = itk.ParameterObject.New()  # so that all that it loads on first use is there
+    idle.AddParameterMap(idle.GetDefaultParameterMap("bspline", 1, 80.0))
+    idle.SetParameter("MaximumNumberOfIterations", "0")
+    idle.SetParameter("WriteResultImage", "false")
+    itk.elastix_registration_method(*images, parameter_object=idle)
     with computing():
         _, found = itk.elastix_registration_method(*images, parameter_object=parameters, **masks)
     field = itk.transformix_deformation_field(images[1], found, output_directory=str(arguments.out.parent))

@@ -107,9 +107,9 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, held to {LIMIT_GB} GB")
     else:
         print("There is no CUDA device, so only the CPU is measured.")
-    for name, unit, prepared in (
-        ("A fraction", "Gy", lambda device: partial(fraction, patient, device)),
-        ("Ten phases", "HU", lambda device: partial(phases, breathing_of(patient, device))),
+    for name, unit, most, prepared in (
+        ("A fraction", "Gy", 0.1, lambda device: partial(fraction, patient, device)),
+        ("Ten phases", "HU", 20, lambda device: partial(phases, breathing_of(patient, device))),
     ):
         (seconds, on_cpu), *others = (median_seconds(prepared(device), arguments.runs) for device in devices)
         print(f"{name}: CPU {seconds:.2f} s")
@@ -117,6 +117,8 @@ def main() -> None:
             peak_gb, apart = torch.cuda.max_memory_allocated() / 1e9, np.abs(on_gpu - on_cpu).max()
             print(f"{name}: GPU {quicker:.2f} s, ratio {quicker / seconds:.2f}, {peak_gb:.1f} GB")
             print(f"{name}: largest difference {apart:.3f} {unit}")
+            if not apart < most:
+                raise SystemExit(f"The devices differ by more than {most} {unit}.")
             torch.cuda.reset_peak_memory_stats()
 
 

@@ -18,7 +18,7 @@ from tests import scoring
 from tests.real_data import simulated_course, unpacked
 from tests.scoring import mean_distance, table
 
-CPU = "--device", "cpu"
+CPU, MOST_GB = ("--device", "cpu"), 4
 
 
 class Side(NamedTuple):
@@ -60,7 +60,7 @@ def cbct(scratch: Path) -> Iterator[Row]:
         0.5,
     )
     whole = dicomnode("accumulate", ct, *course.glob("input/*.dcm"), fraction, *CPU, "--out", scratch / "delivered")
-    yield Row("A whole fraction", Side(whole), "elastix", Side(theirs.cost), 4)
+    yield Row("A whole fraction", Side(whole), "elastix, one registration", Side(theirs.cost), 4)
 
 
 def popi(scratch: Path) -> Iterator[Row]:
@@ -123,7 +123,9 @@ def print_row(runs: Sequence[Row]) -> None:
     ours, theirs = [row.ours for row in runs], [row.theirs for row in runs]
     ratio = statistics.median(side.seconds for side in ours) / statistics.median(side.seconds for side in theirs)
     each, first = [row.ours.seconds / row.theirs.seconds for row in runs], runs[0]
-    verdict = f"{first.target:g}, {'met' if ratio <= first.target else 'missed'}"
+    is_as_right = all(row.ours.error_mm is None or row.ours.error_mm <= row.theirs.error_mm for row in runs)
+    is_met = ratio <= first.target and is_as_right and max(side.cost.gigabytes for side in ours) < MOST_GB
+    verdict = f"{first.target:g}, {'met' if is_met else 'missed'}"
     cells = (
         first.work,
         described(ours),

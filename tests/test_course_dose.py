@@ -6,7 +6,7 @@ import highdicom
 import numpy as np
 import pytest
 
-from dicomnode.pipelines import alignment
+from dicomnode.pipelines import alignment, fractions
 from dicomnode.pipelines.accumulate import accumulate as run_pipeline
 from dicomnode.pipelines.cases import only_case
 from dicomnode.pipelines.fraction_store import FractionStore
@@ -80,6 +80,12 @@ def test_a_late_cbct_costs_one_registration_and_gives_the_result_of_the_right_or
     late = run(FractionStore(tmp_path / "store"))
     assert len(registered) == 2
     assert late == run(None)
+
+    # As if a GPU had made them, which is now full.
+    key = fractions._key
+    monkeypatch.setattr(fractions, "_key", lambda *given: key(*given[:-1], {"cpu": "cuda", "cuda": "cpu"}[given[-1]]))
+    assert run(FractionStore(tmp_path / "store")) == late
+    assert len(registered) == 4
 
 
 def test_a_registration_that_disagrees_with_the_couch_match_is_held_until_accepted(accumulate, cli, course, tmp_path):

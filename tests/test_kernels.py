@@ -1,6 +1,9 @@
 """Each compiled loop against its torch twin, or against scipy."""
 
+import importlib
 import itertools
+import signal
+import sys
 
 import numpy as np
 import pytest
@@ -232,11 +235,57 @@ def test_an_error_on_any_thread_is_raised(threads):
     assert scatter.take(torch.ones(1, 9), torch.zeros(40_000, dtype=torch.long)).sum() == 40_000
 
 
+def test_a_signal_during_a_kernel_is_raised_as_itself(threads):
+    threads(2)
+    whole, places = torch.ones(1, 9), torch.zeros(40_000, dtype=torch.long)
+    scatter.take(whole, places)
+    usual = signal.signal(signal.SIGALRM, lambda *_: sys.exit(143))
+    try:
+        for k in range(40):
+            with pytest.raises(SystemExit):
+                signal.setitimer(signal.ITIMER_REAL, 0.002 + k / 37_000)
+                for _ in range(100_000):
+                    scatter.take(whole, places)
+    finally:
+        signal.signal(signal.SIGALRM, usual)
+
+
+def test_a_damaged_cache_and_a_changed_part_are_compiled_anew(tmp_path, monkeypatch):
+    name = compiled.__name__
+
+    def result(number):
+        (tmp_path / "part.py").write_text(f"from {name} import inlined\n@inlined\ndef part():\n return {number}")
+        try:
+            return importlib.import_module("kernel").kernel()
+        finally:
+            del sys.modules["part"], sys.modules["kernel"]
+
+    source = f"from {name} import serial\nfrom part import part\n@serial\ndef kernel():\n return part()"
+    (tmp_path / "kernel.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (result(1), result(22)) == (1, 22)
+    for suffix in ("nbc", "nbi"):
+        assert [path.write_bytes(b"") for path in tmp_path.rglob(f"*.{suffix}")]
+        assert result(22) == 22
+
+
+def test_values_of_another_shape_never_reach_a_kernel():
+    points = EVEN.points().reshape(-1, 3)
+    for wrong in (
+        lambda: sample(noise(1, 9, 23, 35), EVEN, points),
+        lambda: Resampling(EVEN, GRIDS["uneven"])(noise(1, 9, 23, 35)),
+        lambda: ensemble.Displacing(EVEN, points)(noise(2, 3, 9, 23, 35), points),
+        lambda: ensemble.Displacing(EVEN, points * np.nan),
+    ):
+        with pytest.raises(ValueError, match=r"shape|finite"):
+            wrong()
+
+
 def test_work_side_by_side_keeps_its_order_and_gives_the_threads_back(threads):
     threads(2)
-    assert [*compiled.side_by_side(lambda k: (k, torch.get_num_threads()), range(9))] == [(k, 1) for k in range(9)]
+    assert [*compiled.on_all_cores(lambda k: (k, torch.get_num_threads()), range(9))] == [(k, 1) for k in range(9)]
     with pytest.raises(ZeroDivisionError):
-        list(compiled.side_by_side(lambda k: 1 / k, [3, 2, 0, 1]))
+        list(compiled.on_all_cores(lambda k: 1 / k, [3, 2, 0, 1]))
     assert torch.get_num_threads() == 2
 
 

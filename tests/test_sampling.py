@@ -115,3 +115,10 @@ def test_one_chain_that_is_stuck_or_drifting_is_seen():
     for faulty in (np.full(100, 2.5), np.linspace(-4, 4, 100)):
         chains[:, 0, 0] = faulty
         assert not Convergence.of(chains).reached()
+
+
+def test_chains_that_are_no_numbers_have_not_converged():
+    values = np.random.default_rng(0).normal(size=(60, 8, 2))
+    assert Convergence.of(values).reached()
+    values[:, :, 1] = np.nan
+    assert not Convergence.of(values).reached()

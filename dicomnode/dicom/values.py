@@ -2,23 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 from pydicom import Dataset
-from pydicom.datadict import dictionary_VR
+from pydicom.datadict import dictionary_VR, tag_for_keyword
 from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
-from pydicom.tag import Tag
 from pydicom.values import convert_SQ
 
 TO_GB_2312 = "\x1b$)A"  # the one escape sequence that pydicom leaves in what it decodes
 ONE_PLAIN_VALUE = re.compile(rb"([ -\[\]-}]*)\0?")  # in JIS X 0201, the tilde is another letter
-_tag = cache(Tag)
 
 
 def text(dataset: Dataset, keyword: str) -> str:
-    if (element := dataset.get_item(tag := _tag(keyword))) is None:
+    if (tag := tag_for_keyword(keyword)) is None or (element := dataset.get_item(tag)) is None:
         return ""
     # Printable ASCII is the same in every character set. pydicom takes long to find that out for each slice anew.
     is_raw_text = isinstance(element, RawDataElement) and (element.VR or dictionary_VR(tag)) in ("UI", "CS", "LO", "SH")

@@ -16,7 +16,7 @@ from dicomnode.dose.bands import PERCENTILES, POINTS, Band, Probe
 from dicomnode.dose.dvh import USUAL, Asked, Dvh, Region
 from dicomnode.dose.tissue import Tissue
 from dicomnode.dose.variation import Variation
-from dicomnode.geometry.compiled import side_by_side
+from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.volume import Volume
 
 VOXELS_AT_ONCE = 20_000_000  # times samples
@@ -126,7 +126,7 @@ def follow_course(
                 done, planned, likely, at_points, sampled, by_registration if accumulation.breathing else None
             )
             list(
-                side_by_side(
+                on_all_cores(
                     partial(so_far.record, stages, in_history, asked),
                     enumerate(zip(probes, plans, outcomes, strict=True)),
                 )

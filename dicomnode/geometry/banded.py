@@ -66,6 +66,8 @@ class Band:
 
     def __call__(self, values: Tensor, axis: int) -> Tensor:
         """(channel, z, y, x) values along x (0), y (1) or z (2)."""
+        if values.ndim != 4 or values.shape[3 - axis] != self.columns:
+            raise ValueError(f"values of shape {tuple(values.shape)} for {self.columns} along {'xyz'[axis]}")
         length = int(np.prod(values.shape[4 - axis :]))
         is_quicker = self.weights.shape[1] * SLOWER[axis] < self.columns and (length >= WIDE or not axis)
         if compiles(values) and is_quicker:

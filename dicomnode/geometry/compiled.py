@@ -4,8 +4,11 @@ A kernel is given arrays, or the CPU's tensors, and writes its results into some
 """
 
 import ctypes
+import hashlib
+import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial
@@ -14,32 +17,54 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 import torch
+from numba.core.caching import FunctionCache
 from torch import Tensor
 
-from dicomnode import __version__
+from dicomnode.geometry import lanes
 
 T = TypeVar("T")
 R = TypeVar("R")
 Share = tuple[int, int, int]
-MOST_SIDE_BY_SIDE = 4  # each has its own arrays in memory
+MOST_AT_ONCE = 4  # each has its own arrays in memory
 
 # Without the flags that let the compiler assume finite numbers: a fold's energy is infinite, and unknown is NaN.
 _ARITHMETIC: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc", "arcp", "afn", "nsz"}}
 _INNER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_ARITHMETIC}
-_due: list[Any] = []  # for each thread: its work, and then None or its error
+_due: list[Any] = []  # for each thread: its work, until that is done
+_njit: Any = numba.njit  # whose annotations lack some of its options
 _launching = threading.Lock()  # without OpenMP, numba ends the process if two threads start its workers at once
 
 # Parts of kernels. An inlined one cannot allocate, and so counts no references.
-inlined = numba.njit(forceinline=True, _nrt=False, **_INNER)  # type: ignore[call-overload]
-called = numba.njit(**_INNER)
+inlined = _njit(forceinline=True, _nrt=False, **_INNER)
+called = _njit(**_INNER)
+
+
+class _Cache(FunctionCache):
+    """numba's own fails on a damaged file or a full disk, and overlooks a change to a part in another file."""
+
+    def load_overload(self, *given: Any) -> Any:
+        try:
+            return super().load_overload(*given)
+        except Exception:  # whatever unpickling makes of the damage
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *given: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*given)
+
+    def _index_key(self, *given: Any) -> Any:
+        parts = (getattr(value, "py_func", None) for value in self._py_func.__globals__.values())
+        modules = {__name__, lanes.__name__, *(part.__module__ for part in parts if part)}
+        sources = "".join(inspect.getsource(sys.modules[name]) for name in sorted(modules))
+        return super()._index_key(*given), hashlib.sha256(sources.encode()).hexdigest()
 
 
 def _cached(function: Callable[..., R], **options: Any) -> Callable[..., R]:
-    # numba compiles anew when a kernel's own file changes, but not when that of one of its parts does.
-    function.__qualname__ += f"_{__version__}"
-    kernel = numba.njit(**options | {"nogil": True, "no_cfunc_wrapper": True})(function)
+    kernel = _njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
     with suppress(RuntimeError):  # a service user may have no folder to write to, and then compiles each time
-        kernel.enable_caching()
+        kernel._cache = _Cache(function)
     return kernel
 
 
@@ -58,8 +83,11 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
     def run(count: int, *arguments: Any) -> None:
         plain, threads = tuple(map(_plain, arguments)), min(torch.get_num_threads(), count)
-        if threads > 1:
-            _on_threads(threads, lambda thread: kernel((thread, count, threads), *plain))
+        if threads > 1 and _launching.acquire(blocking=False):
+            try:
+                _on_threads(threads, lambda thread: kernel((thread, count, threads), *plain))
+            finally:
+                _launching.release()
         else:
             kernel((0, count, 1), *plain)
 
@@ -68,26 +96,30 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
 def _on_threads(count: int, work: Callable[[int], None]) -> None:
     """On torch's own, which would otherwise spin beside ours. A parallel loop in each kernel compiles far longer."""
-    with _launching:
-        threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-        if torch.get_num_threads() != threads:  # the two share an OpenMP pool, which numba resizes when it starts
-            torch.set_num_threads(threads)
-        _due[:] = [work] * count
-        try:
-            _each(count, _call)
-            if left := next(filter(None, _due), None):
-                raise left if isinstance(left, BaseException) else RuntimeError("a kernel's thread did not run")
-        finally:
-            _due.clear()
+    threads, usual, errors = torch.get_num_threads(), sys.unraisablehook, list[BaseException]()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    if torch.get_num_threads() != threads:  # the two share an OpenMP pool, which numba resizes when it starts
+        torch.set_num_threads(threads)
+
+    def keep(lost: Any) -> None:
+        """ctypes would print a callback's error and go on. That may be a signal's, from before its first line."""
+        if "ctypes callback" in (lost.err_msg or ""):
+            errors.append(lost.exc_value)
+        else:
+            usual(lost)
+
+    try:
+        _due[:], sys.unraisablehook = [work] * count, keep
+        _each(count, _call)
+        if errors or any(_due):
+            raise errors[0] if errors else RuntimeError("a kernel's thread did not run")
+    finally:
+        _due[:], sys.unraisablehook = [], usual
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_ssize_t)
 def _call(thread: int) -> None:
-    try:
-        _due[thread] = _due[thread](thread)
-    except BaseException as error:  # ctypes would print it, and go on
-        _due[thread] = error
+    _due[thread] = _due[thread](thread)
 
 
 @partial(_cached, parallel=True)
@@ -111,13 +143,14 @@ def parts_of(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def side_by_side(work: Callable[[T], R], items: Iterable[T], most: int = MOST_SIDE_BY_SIDE) -> Iterator[R]:
+def on_all_cores(work: Callable[[T], R], items: Iterable[T], most: int = MOST_AT_ONCE) -> Generator[R, None, None]:
     """`map` with a core for each item, for work that has too many small steps to share each among the cores.
 
-    Only a few results are made ahead of the one that is read. Until the last is, the reader too has only its share.
+    Only a few results are made ahead of the one that is read. Until it is exhausted or closed, the reader too has
+    only its share of the threads.
     """
     threads = torch.get_num_threads()
-    if (workers := min(threads, most, MOST_SIDE_BY_SIDE)) < 2:
+    if (workers := min(threads, most, MOST_AT_ONCE)) < 2:
         yield from map(work, items)
         return
     ahead = list[Future[R]]()

@@ -32,6 +32,9 @@ class Displacing:
     """Trilinear weights of (n, 3) points on the fields' grid."""
 
     def __init__(self, grid: Grid, points: Tensor) -> None:
+        if min(grid.shape) < 2 or not points.isfinite().all():
+            raise ValueError("fields need two nodes along each axis, and points must be finite")
+        self._shape = (3, *grid.shape)
         last = points.new_tensor(grid.shape[::-1]) - 1
         index = grid.index(points).clamp(min=0).minimum(last)
         first = index.floor().minimum(last - 1)
@@ -43,6 +46,8 @@ class Displacing:
 
     def __call__(self, fields: Tensor, starts: Tensor, part: slice = slice(None)) -> Tensor:
         """A start for each point of the part, plus each field at the point: (point, sample, 3)."""
+        if fields.shape[1:] != self._shape:
+            raise ValueError(f"fields of shape {tuple(fields.shape)} on a grid of {self._shape[1:]}")
         table, nodes, weights = fields.movedim(0, -1).flatten(1, 3), self._nodes[part], self._weights[part]
         if compiles(table, starts):
             out = starts.new_empty(3, len(nodes), len(fields))

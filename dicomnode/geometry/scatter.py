@@ -37,7 +37,7 @@ def take_between(whole: Tensor, places: Tensor, step: int, shares: Tensor) -> Te
 def put(values: Tensor, places: Tensor, whole: Tensor) -> Tensor:
     """(channel, place) values into the first channels of a contiguous whole, which are returned."""
     flat = whole.view(len(whole), -1)[: len(values)]
-    if compiles(values):
+    if compiles(values, whole):
         _move(parts_of(len(places), AT_ONCE), values, places, flat, True)
     else:
         flat[:, places] = values

@@ -41,7 +41,7 @@ class Move:
         return moved
 
     def forward(self) -> DisplacementField:
-        whole = torch.empty_like(self.vectors)
+        whole = self.vectors.new_empty(self.vectors.shape)
         whole[2] = self.vectors[2]
         self._after_the_slide(self.vectors[:2], whole[:2])
         return DisplacementField(whole, self.grid, self.grid.frame)

@@ -3,6 +3,7 @@
 import errno
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -62,7 +63,8 @@ class Receiver:
         self.listener = Listener(config, catalog, entity, handlers)
         self._dropped: WeakKeyDictionary[Association, int] = WeakKeyDictionary()  # bytes of the object that is coming
         self._helpers = ThreadPoolExecutor(2 * config.max_associations)
-        make_folders(catalog.folder)
+        with suppress(OSError):  # a full disk must not keep the node from starting
+            make_folders(catalog.folder)
         self._visits: WeakKeyDictionary[Association, Visit] = WeakKeyDictionary()
 
     def _bound(self, event: evt.Event) -> None:

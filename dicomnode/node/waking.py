@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from pynetdicom import evt
+from pynetdicom.dimse_messages import C_STORE_RQ  # type: ignore[attr-defined]
 
 LISTENING_SECONDS, ANSWERING_SECONDS = 0.001, 0.01  # after which each looks at its other duties
 
@@ -32,6 +33,10 @@ def _wake_on_work(event: evt.Event) -> None:
                     time.sleep(LISTENING_SECONDS)
         return look()
 
+    def await_answer(received: evt.Event) -> None:
+        if isinstance(received.message, C_STORE_RQ):
+            answered.clear()
+
     def send_and_wake(primitive: Any) -> None:
         send(primitive)
         answered.set()
@@ -41,7 +46,7 @@ def _wake_on_work(event: evt.Event) -> None:
             return messages.msg_queue.get(timeout=messages.dimse_timeout if block else ANSWERING_SECONDS)
         return None, None
 
-    event.assoc.bind(evt.EVT_DIMSE_RECV, lambda _: answered.clear())
+    event.assoc.bind(evt.EVT_DIMSE_RECV, await_answer)
     messages.get_msg = next_message  # type: ignore[method-assign]
     provider.send_pdu, provider._is_transport_event = send_and_wake, look_patiently  # type: ignore[method-assign]
     provider._run_loop_delay = 0

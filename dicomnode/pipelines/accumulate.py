@@ -25,7 +25,7 @@ from dicomnode.dose.dvh import WHOLE, Asked, Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import side_by_side
+from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.cycle import Cycle
@@ -128,7 +128,7 @@ def accumulate(
 
     progress("Sampling the course's dose", 0.8)
     generator = torch.Generator().manual_seed(settings.seed)
-    regions = [*side_by_side(partial(Region.of, dose=plan), [s for s in structures if s.has_volume])]
+    regions = [*on_all_cores(partial(Region.of, dose=plan), [s for s in structures if s.has_volume])]
     covered = [region for region in regions if region.coverage]
     variation = Variation(accumulation, float(load_discrepancy().shared), generator)
     ratios_gy = [radiobiology.alpha_beta_of(region.structure, settings.alpha_beta) for region in covered]
@@ -223,6 +223,7 @@ def _plans_and_doses(
     course, label, total = case.course, _label(case.schedule), case.schedule.total
     # What does not change an object must not change its UID.
     parameters = {k: value for k, value in settings.of("accumulate").items() if k not in ADDITIONS | BREATHING}
+    registrations = [cbct["registration_uid"] for cbct in cbcts]
     key = fingerprint(
         digests(course.inputs),
         parameters,
@@ -230,6 +231,7 @@ def _plans_and_doses(
         breathing.facts,
         breathing.notes[0],
         followed.dose.device.type,
+        registrations,
     )
     like, effective = parse(course.ct.first.path, pixels=False), course.dose.first.detail["type"] == "EFFECTIVE"
     description = " ".join(["Holds an accumulated dose and cannot be treated.", NOTICE, *warnings, breathing.notes[0]])[
@@ -240,7 +242,6 @@ def _plans_and_doses(
         label += ", ideal setup assumed"
     if recalculated := sum(image.dose is not None for image in course.images):
         label += f", {recalculated} recalc"
-    registrations = [cbct["registration_uid"] for cbct in cbcts]
     # The module has no place for coverage, so the DVH of part of an ROI would pass for the whole's.
     whole = (outcome for outcome in followed.outcomes if outcome.region.coverage >= WHOLE)
     dvhs = {outcome.region.structure.number: outcome.bands["counted"].likely for outcome in whole}

@@ -16,7 +16,7 @@ from dicomnode.dicom.rtstruct import write_structures
 from dicomnode.dicom.seg import write_probabilities
 from dicomnode.dicom.series import Series
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import side_by_side
+from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
@@ -150,7 +150,7 @@ class Alignment(Aligned):
                 "The deformation cannot be inverted, so no structure can follow it. Check that the scan shows the "
                 "same patient and site, and that the REG belongs to it."
             ) from error
-        for structure, (there, probability) in zip(anatomy, side_by_side(propagation.of, anatomy), strict=True):
+        for structure, (there, probability) in zip(anatomy, [*on_all_cores(propagation.of, anatomy)], strict=True):
             there = self.marked(structure, there, propagation.forward, found.cut_off)
             found.structures.append(there)
             if probability is not None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from dicomnode.dicom.stored_dvhs import StoredDvh, stored_dvhs
 from dicomnode.dose.dvh import WHOLE, Asked, Dvh, Region
 from dicomnode.dose.quadrature import Placement
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import side_by_side
+from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import dose_notes
@@ -71,9 +72,12 @@ def histograms(
     rois: dict[str, tuple[Dvh | None, float]] = {structure.name: (None, 0.0) for structure in structures}
     given = {structure.name: structure.renamed_from for structure in structures}
     solid = [structure for structure in structures if structure.has_volume]
-    measured = side_by_side(partial(_measured, dose, placement), solid)
-    for done, (structure, (volume_cc, coverage, curve)) in enumerate(zip(solid, measured, strict=True)):
-        progress("Computing DVHs", done / len(solid))
+    measured = []
+    with closing(on_all_cores(partial(_measured, dose, placement), solid)) as results:
+        for result in results:
+            measured.append(result)
+            progress("Computing DVHs", len(measured) / len(solid))
+    for structure, (volume_cc, coverage, curve) in zip(solid, measured, strict=True):
         name, values = structure.name, curve.metrics(asked) if curve else {}
         rois[name] = curve, coverage
         if curve:

@@ -41,8 +41,9 @@ def register_fraction(
     device, frames = reference.image.device, (course.ct.frame, image.series.frame)
     key, judge = _key(course, image, settings, breathing_key, device.type), partial(_judge, image, settings)
     try:
-        if store and key in store:
-            fraction = store.get(key, device)
+        # Either kind of device's, or a GPU that is full once would have a whole course sent again.
+        if store and (known := _stored(course, image, settings, breathing_key, store)):
+            fraction = store.get(known, device)
             judge(fraction.facts["doubts"])
             return fraction
         to_scan, position = None, "rigid match, which assumes ideal setup"
@@ -67,11 +68,13 @@ def register_fraction(
 
 def unregistered(course: Course, settings: Settings, breathing_keys: Sequence[str], store: FractionStore) -> list[str]:
     """The series of the CBCTs that no kind of device has registered, with any of those motions."""
-    keys = {
-        i.series.uid: [_key(course, i, settings, key, device) for key in breathing_keys for device in ("cpu", "cuda")]
-        for i in course.images
-    }
-    return [series for series in keys if not any(key in store for key in keys[series])]
+    waiting = (i for i in course.images if not any(_stored(course, i, settings, key, store) for key in breathing_keys))
+    return [image.series.uid for image in waiting]
+
+
+def _stored(course: Course, image: DailyImage, settings: Settings, breathing_key: str, store: FractionStore) -> str:
+    keys = (_key(course, image, settings, breathing_key, device) for device in ("cuda", "cpu"))
+    return next((key for key in keys if key in store), "")
 
 
 def _key(course: Course, image: DailyImage, settings: Settings, breathing_key: str, device: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from dicomnode.dicom.rtstruct import read_structures, write_structures
 from dicomnode.dicom.slices import Slices
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import side_by_side
+from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
@@ -167,15 +168,16 @@ def _phases(
 
     total, brightest = torch.zeros_like(ct.values), torch.full_like(ct.values, -torch.inf)
     distinct = [*dict.fromkeys(phases.values()), None]
-    found = side_by_side(made, distinct, MOST_VOXELS_AT_ONCE // ct.values.numel() if ct.values.is_cpu else 1)
-    for done, (state, (image, drawn)) in enumerate(zip(distinct, found, strict=True)):
-        progress("Writing the phases", 0.2 + 0.75 * done / len(distinct))
-        for number, percent in enumerate(phases):
-            if image and phases[percent] == state:
-                total += image.values
-                torch.maximum(brightest, image.values, out=brightest)
-                label = settings.phase_description.format(percent=f"{percent:.1f}", rounded=f"{percent:.0f}")
-                yield from series(number, label, image, drawn)
+    at_once = MOST_VOXELS_AT_ONCE // ct.values.numel() if ct.values.is_cpu else 1
+    with closing(on_all_cores(made, distinct, at_once)) as found:
+        for done, (state, (image, drawn)) in enumerate(zip(distinct, found, strict=True)):
+            progress("Writing the phases", 0.2 + 0.75 * done / len(distinct))
+            for number, percent in enumerate(phases):
+                if image and phases[percent] == state:
+                    total += image.values
+                    torch.maximum(brightest, image.values, out=brightest)
+                    label = settings.phase_description.format(percent=f"{percent:.1f}", rounded=f"{percent:.0f}")
+                    yield from series(number, label, image, drawn)
 
     yield from series(len(phases), f"{LABEL}, AVG", Volume(total.div_(len(phases)), ct.grid), drawn)
     yield from series(len(phases) + 1, f"{LABEL}, MIP", Volume(brightest, ct.grid), drawn)

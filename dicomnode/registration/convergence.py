@@ -36,6 +36,7 @@ def diagnose(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     quantities = split.reshape(total, -1).T
     ends = [[np.searchsorted(np.sort(each), each, side) for side in ("left", "right")] for each in quantities]
     ranks = np.mean(ends, axis=1).T + 0.5  # equal values share their mean rank
+    ranks[:, np.isnan(quantities).any(1)] = np.nan
     split = special.ndtri((ranks - 0.375) / (total + 0.25)).reshape(split.shape)
 
     within = split.var(0, ddof=1).mean(0) + 1e-12

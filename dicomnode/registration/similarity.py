@@ -168,7 +168,7 @@ class Likelihood:
         forces = (self._precision * self._gain).mul_(self._residual) * self._ct_slope
         scores = put(forces, self._spaced_voxels, self._spaced).flatten(1)
         power, *sums = autocorrelation(
-            scores, np.r_[0, np.outer(self._spaced.stride()[1:], range(1, self._lags + 1)).flat]
+            scores, np.r_[0, np.outer(self._spaced.stride()[1:], np.arange(1, self._lags + 1)).flat]
         )
         agreements = np.reshape(sums, (3, -1))
         count = float(np.prod(1 + 2 * (agreements * (agreements > 0).cumprod(1)).sum(1) / (power + 1e-12)))

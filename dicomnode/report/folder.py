@@ -2,10 +2,15 @@
 
 import csv
 import json
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from pydicom import Dataset
+
 from dicomnode.dicom.documents import write_pdf
+from dicomnode.dicom.slices import Slices
 from dicomnode.pipelines.accumulate import DeliveredDose
 from dicomnode.pipelines.dose_tables import dvh_table
 from dicomnode.pipelines.dvh import Histograms
@@ -28,8 +33,8 @@ def write_result(result: Result, folder: Path) -> None:
     from dicomnode.pipelines.image_files import write_field
 
     (folder / "dicom").mkdir()
-    with saving(folder / "dicom") as save:
-        for each in result.objects:
+    with saving(folder / "dicom") as save, closing(_objects_of(result)) as objects:
+        for each in objects:
             save(each)
         _write_summary(result.summary, folder)
         _write_report(result, folder)
@@ -45,6 +50,11 @@ def write_result(result: Result, folder: Path) -> None:
         dvh_curves.plot(curves).savefig(folder / "dvh.png", dpi=100)
     if isinstance(result, Registration):
         write_field(result.alignment.field.then(result.alignment.to_scan), folder / "field.mha")
+
+
+def _objects_of(result: Result) -> Generator[Dataset | Slices | Path, None, None]:
+    """Closing this ends the work on those that are still to come."""
+    yield from result.objects
 
 
 def _write_report(result: Result, folder: Path) -> None:
