@@ -61,7 +61,7 @@ def dose_rows(known: Known, posteriors: Sequence[Posterior], model: Discrepancy)
     fields = [posterior.field(field_grid(reference)) for posterior in posteriors]
     accumulation = Accumulation(plan, reference.body, schedule, posteriors, fields)
     variation = Variation(accumulation, float(model.shared), generator)
-    course = follow_course(accumulation, variation, regions, [3.0] * len(regions), generator)
+    course = follow_course(accumulation, variation, regions, [3.0] * len(regions))
     for outcome in course.outcomes:
         dvh, ours = outcome.region.dvh(true), outcome.bands["counted"].metric
         values = [

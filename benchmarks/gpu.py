@@ -64,9 +64,7 @@ def fraction(patient: Patient, device: torch.device) -> np.ndarray:
     schedule = count_fractions(5, [datetime.date(2026, 1, 5)], 1)
     accumulation = Accumulation(plan, reference.body, schedule, [posterior], [found.field])
     regions = [Region.of(structure, plan) for structure in patient.structures]
-    course = follow_course(
-        accumulation, Variation(accumulation, 0.3, generator), regions, [3.0] * len(regions), generator
-    )
+    course = follow_course(accumulation, Variation(accumulation, 0.3, generator), regions, [3.0] * len(regions))
     return np.array([outcome.bands["projected"].metric("Dmean")["likely"] for outcome in course.outcomes])
 
 

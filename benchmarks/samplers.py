@@ -27,7 +27,7 @@ def main() -> None:
     dose, found = read_dose(collection.of_kind("RTDOSE")), registration_of(known, 2)
     structures = read_structures(collection.structure_sets()[0], None)
     regions = (Region.of(structure, dose) for structure in structures if structure.is_anatomy and structure.has_volume)
-    probes = [Probe.of(region, dose, generator) for region in regions if region.coverage]
+    probes = [Probe.of(region, dose) for region in regions if region.coverage]
     points, mesh = torch.cat([probe.points for probe in probes]), found.likely.mesh
     imaged = found.likely.imaged.sample(points)[:, None]
 

@@ -51,7 +51,7 @@ def course(
         plan, body, schedule, posteriors, [each.field(GRID) for each in posteriors], breathing=breathing
     )
     variation = Variation(accumulation, shared, generator)
-    return accumulation, variation, follow_course(accumulation, variation, [Region.of(SPOT, plan)], [3.0], generator)
+    return accumulation, variation, follow_course(accumulation, variation, [Region.of(SPOT, plan)], [3.0])
 
 
 def deviation_mm(followed, stage="counted"):

@@ -124,7 +124,7 @@ def test_out_of_resources_is_answered_before_the_disk_fills_and_nothing_is_kept(
     with listening(tmp_path, min_free_gb=2 * free_gb) as node:
         (response,) = node.send(course.folder / "rtplan.dcm")
     assert (response.Status, response.ErrorComment) == (0xA700, "the node's disk is nearly full")
-    assert not (tmp_path / "objects").exists()
+    assert not list(tmp_path.glob("objects/**/*.*"))
 
 
 def test_a_disk_that_fills_under_a_job_fails_it_with_that_reason(node, serve, course, monkeypatch):

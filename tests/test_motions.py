@@ -1,5 +1,7 @@
 """Sampled motions, on a known sinusoidal translation and on measured patients."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -72,7 +74,7 @@ def test_the_4d_dose_is_the_analytic_blur_of_an_edge(orbit, depth_mm, state):
 
 def test_the_band_is_the_blur_of_the_shallowest_and_the_deepest_breaths():
     moved = dose_4d(sampled(predicted(12, 0.0), spread=0.3), lambda z: edge(z + 14))
-    found = moved.band(Region.of(BALL, moved.planned), USUAL, torch.Generator().manual_seed(0)).metric("Dmean")
+    found = moved.band(Region.of(BALL, moved.planned), USUAL).metric("Dmean")
     heights = BALL.interior()[::20, 2, None].numpy()
     expected = [edge(heights + 14 - 12 * np.exp(0.3 * z) * TIMES[::20]).mean() for z in (1.96, 0, -1.96)]
     assert [found[key] for key in ("low", "likely", "high")] == pytest.approx(expected, abs=0.7)
@@ -146,3 +148,9 @@ def test_without_the_amplitude_the_regions_hold_popis_landmarks_and_are_smaller_
     regions = popi_regions(tmp_path / "out")
     assert regions.held.mean() >= 0.85
     assert regions.volumes_cc.mean() < 4 / 3 * np.pi * np.percentile(regions.moved_mm, 95) ** 3 / 1000
+
+
+def test_phases_that_differ_only_by_noise_give_the_planning_anatomy_their_mean_state():
+    fields = [replace(sinking(0), vectors=sinking(0).vectors + mm) for mm in (0.05, 0.051)]
+    orbit = Orbit.measured(fields, [0, 50], Volume(torch.ones(GRID.shape), GRID))
+    assert orbit.own_state == pytest.approx(0.5, abs=0.2)

@@ -32,7 +32,7 @@ def judged(texts, shift_mm=4, deviation_mm=1.0, rois=(SPOT,), planned=None, **se
     accumulation, variation, _ = course((shift_mm,), deviation_mm, planned=planned)
     goals, regions = [*map(goal, texts)], [Region.of(roi, accumulation.plan) for roi in rois]
     covered, asked = [region for region in regions if region.coverage], with_goals(Asked(), goals, rois)
-    followed = follow_course(accumulation, variation, covered, [3.0] * len(covered), torch.Generator(), asked)
+    followed = follow_course(accumulation, variation, covered, [3.0] * len(covered), asked)
     return outlook(goals, rois, followed.outcomes, None, 60.0, Settings(**settings)) | {"outcomes": followed.outcomes}
 
 
@@ -56,7 +56,7 @@ def test_the_alert_is_raised_from_the_stated_probability(percent, level):
 def test_the_spread_of_the_days_to_come_is_a_risk_and_no_alert():
     accumulation, variation, _ = course((0,), 0.1, planned=5, gray=lambda x: 60 + 0.02 * x**2)
     regions = [Region.of(SPOT, accumulation.plan)]
-    (outcome,) = follow_course(accumulation, variation, regions, [3.0], torch.Generator()).outcomes
+    (outcome,) = follow_course(accumulation, variation, regions, [3.0]).outcomes
     projected, drawn = outcome.bands["projected"].likely.mean_gy, outcome.bands["projected"].sampled("Dmean")
     limit = np.percentile(drawn, 25)
     assert projected < limit
@@ -121,6 +121,6 @@ def test_a_trend_is_what_the_whole_course_would_give():
 
 def test_the_map_of_uncertainty_is_half_the_interval_of_the_counted_dose():
     accumulation, variation, _ = course((4,), 1.0, planned=5)
-    followed = follow_course(accumulation, variation, [], [], torch.Generator(), mapped=torch.zeros(1, 3))
+    followed = follow_course(accumulation, variation, [], [], mapped=torch.zeros(1, 3))
     assert followed.spread.tolist() == pytest.approx([1.96 * 0.5 / 5], rel=0.1)
     assert np.isfinite(followed.dose.numpy()).all()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.polygons import coverage
+from dicomnode.geometry.polygons import Raster
 from dicomnode.geometry.solids import Plane
 from dicomnode.geometry.structure import Structure
 from dicomnode.geometry.transforms import DisplacementField
@@ -27,24 +27,24 @@ def prism(polygons, heights, slices):
 @given(st.lists(st.floats(2, 15), min_size=5, max_size=30), st.floats(-3, 3), st.floats(-3, 3))
 def test_coverage_adds_up_to_the_polygons_area(radii, x, y):
     star = circle(1, count=len(radii)) * np.array(radii)[:, None] + [x, y]
-    assert coverage([star], AXIS, AXIS).sum() == pytest.approx(area(star), abs=1.5)
+    assert Raster(AXIS, AXIS).coverage([star]).sum() == pytest.approx(area(star), abs=1.5)
 
 
 @given(st.permutations([square(15), square(10)[::-1], square(4)]))
 def test_a_hole_and_the_island_in_it_survive_any_order_and_direction(polygons):
-    covered = coverage(polygons, AXIS, AXIS)
+    covered = Raster(AXIS, AXIS).coverage(polygons)
     assert covered.sum() == pytest.approx(900 - 400 + 64)
     assert covered[20, [20, 27, 33]] == pytest.approx([1, 0, 1])
 
 
 def test_a_keyhole_is_a_hole():
     keyhole = np.r_[square(15), square(15)[:1], square(5)[:1], square(5)[::-1]]
-    assert coverage([keyhole], AXIS, AXIS).sum() == pytest.approx(900 - 100)
+    assert Raster(AXIS, AXIS).coverage([keyhole]).sum() == pytest.approx(900 - 100)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_vertices_are_not_truncated(sign):
-    covered = coverage([square(2, (sign * 3.9, 0))], AXIS, AXIS)
+    covered = Raster(AXIS, AXIS).coverage([square(2, (sign * 3.9, 0))])
     assert covered.sum(0) @ AXIS / covered.sum() == pytest.approx(sign * 3.9)
 
 

@@ -65,9 +65,10 @@ class Probe:
     shares: Tensor  # of the region's volume
 
     @classmethod
-    def of(cls, region: Region, plan: Volume, generator: torch.Generator) -> Probe:
+    def of(cls, region: Region, plan: Volume) -> Probe:
         """One point from each layer of the planned DVH. The layers are thinnest at its ends, where metrics look."""
-        device = region.points.device
+        # Chance only breaks ties here. With numbers of its own, no ROI changes another's sampled courses.
+        device, generator = region.points.device, torch.Generator().manual_seed(0)
         order = torch.randperm(len(region.points), generator=generator).to(device)
         order = order[ascending(plan.sample(region.points)[order])[1]]
         reached = region.weights_cc[order].cumsum(0) / region.weights_cc.sum()

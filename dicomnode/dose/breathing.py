@@ -68,8 +68,8 @@ class BreathingDose:
         dose = Volume(torch.where(cloud.blank.values > 0, planned.values, gray), planned.grid)
         return cls(planned, dose, Volume(beyond, planned.grid), cloud, motions.first(SAMPLES))
 
-    def band(self, region: Region, asked: Asked, generator: torch.Generator) -> Band:
-        probe, orbit = Probe.of(region, self.planned, generator), self.motions.orbit
+    def band(self, region: Region, asked: Asked) -> Band:
+        probe, orbit = Probe.of(region, self.planned), self.motions.orbit
         points, swings = probe.points, orbit.swings(SWINGS)
         breaths, centres = self.motions.breaths(points), orbit.mean(points)[:, None]
         planned, likely = self.cloud.cubic.sample(points)[:, None], self.dose.sample(points)

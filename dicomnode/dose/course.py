@@ -90,13 +90,12 @@ def follow_course(
     variation: Variation,
     regions: Sequence[Region],
     alpha_beta_gy: Sequence[float],
-    generator: torch.Generator,
     asked: Asked = USUAL,
     mapped: Tensor | None = None,
 ) -> CourseDose:
     """The regions are those with some part in the dose grid."""
     schedule, planned, grid = accumulation.schedule, accumulation.per_fraction, accumulation.plan.grid
-    probes = [Probe.of(region, planned, generator) for region in regions]
+    probes = [*on_all_cores(partial(Probe.of, plan=planned), regions)]
     outcomes = [Outcome(*pair) for pair in zip(regions, alpha_beta_gy, strict=True)]
     plans = [region.dvh(planned) for region in regions]
     mapped = planned.values.new_empty(0, 3) if mapped is None else mapped

@@ -22,6 +22,7 @@ from dicomnode.motion.cycle import Cycle
 STEP_MM, INSTANTS = 3.0, (12, 40)  # the diaphragm's longest step between two instants, and the limits of their number
 SMEARS = 6
 STILL_MM, LEAST_STILL = 2.0, 0.05  # tissue that moves less does not breathe; the share of the body that must not
+NOISE_MM = 0.03  # a breath with this root mean square over the body is none
 GATE = 0.35  # of a breath: a sinusoid's phases from 30% to 70%
 
 
@@ -53,11 +54,15 @@ class Orbit:
         inhale, exhale = sorted(ends, key=lambda vectors: float((vectors[2] * weight).sum()))
         whole = inhale - exhale
 
-        def state(vectors: Tensor | float) -> float:
-            return float(((vectors - exhale) * whole * weight).sum() / ((whole**2 * weight).sum() + 1e-9))
+        def along(vectors: Tensor | float) -> float:
+            return float(((vectors - exhale) * whole * weight).sum())
 
-        states = np.array([state(field.vectors) for field in fields])
-        return cls(tuple(fields), time_shares(percents), states, state(0.0), replace(fields[0], vectors=whole))
+        power, shares = along(inhale) + 1e-9, time_shares(percents)
+        states = np.array([along(field.vectors) / power for field in fields])
+        # Where nothing breathes, the planning anatomy's state would be one noise over another. It is then the mean.
+        doubt = NOISE_MM**2 * float(weight.sum())
+        own_state = (along(0.0) + doubt * float(shares @ states)) / (power + doubt)
+        return cls(tuple(fields), shares, states, own_state, replace(fields[0], vectors=whole))
 
     @property
     def grid(self) -> Grid:

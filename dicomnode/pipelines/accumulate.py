@@ -134,7 +134,7 @@ def accumulate(
     ratios_gy = [radiobiology.alpha_beta_of(region.structure, settings.alpha_beta) for region in covered]
     asked = Asked.also(settings.metrics, settings.prescription_gy or prescription.single_gy)
     maps, wanted = DoseMaps(reference.image, plan), with_goals(asked, goals, structures)
-    followed = follow_course(accumulation, variation, covered, ratios_gy, generator, wanted, maps.points)
+    followed = follow_course(accumulation, variation, covered, ratios_gy, wanted, maps.points)
 
     warnings = [*on_scale, *dose_notes.warnings(course, schedule, cbcts)]
     table = structure_table(regions, followed, schedule, asked, comparison.dose)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from pydicom import Dataset
 
 from dicomnode.dicom.encoding import parse
@@ -73,11 +72,11 @@ class Dose4d:
             notes += settings.waivers.require(f"scale:{source.first.uid}", doubt, "Export the total, or accept it")
         planned = Volume(planned.values * (fractions if source.per_session else 1), planned.grid)
         cloud = Cloud.of(planned, depth.resampled_to(planned.grid).values > SKIN_MM)
-        moved, generator = BreathingDose.of(planned, cloud, motions), torch.Generator().manual_seed(settings.seed)
+        moved = BreathingDose.of(planned, cloud, motions)
         asked = Asked.also(settings.metrics, None if source.of_several_plans else prescription.single_gy)
         asked = Asked(asked.metrics, settings.prescription_gy or asked.prescription_gy)
         regions = [Region.of(structure, planned) for structure in rois if structure.is_anatomy and structure.has_volume]
-        bands = {region: moved.band(region, asked.answerable, generator) for region in regions if region.coverage}
+        bands = {region: moved.band(region, asked.answerable) for region in regions if region.coverage}
         table = {
             region.structure.name: {
                 "volume_cc": rounded(region.volume_cc),
