@@ -59,7 +59,9 @@ def cbct(scratch: Path) -> Iterator[Row]:
         peer(plastimatch.register(ct, fraction / "cbct", to_cbct, field)),
         0.5,
     )
-    whole = dicomnode("accumulate", ct, *course.glob("input/*.dcm"), fraction, *CPU, "--out", scratch / "delivered")
+    inputs = ct, *course.glob("input/*.dcm"), fraction
+    command = dicomnode("accumulate", *inputs, *CPU, "--out", scratch / "delivered")
+    whole = replace(command, computing=module("benchmarks.works", "accumulate", scratch / "again", *inputs).computing)
     yield Row("A whole fraction", Side(whole), "elastix, one registration", Side(theirs.cost), 4)
 
 

@@ -35,6 +35,18 @@ def register(method: str, fixed: str, moving: str, points: str, out: str) -> Non
     np.save(out, (to_scan(field(starts)) if method == "tv" else found.likely.locate(starts)[0]).numpy())
 
 
+def accumulate(out: str, *inputs: str) -> None:
+    """From the files to the result folder, on the disk."""
+    from dicomnode import api
+    from tests.builders import Course
+
+    with tempfile.TemporaryDirectory() as small:
+        (course := Course(Path(small, "input"))).add_cbct()
+        for given, folder, mesh_mm in ((course.folder, Path(small, "out"), 16), (inputs, out, None)):
+            with computing():
+                api.accumulate(given, folder, device="cpu", mesh_mm=mesh_mm)
+
+
 def dvh(*inputs: str) -> None:
     """From the files to every ROI's metrics."""
     from dicomnode import api
@@ -48,4 +60,4 @@ def dvh(*inputs: str) -> None:
 
 if __name__ == "__main__":
     tune_for_computing()
-    {"register": register, "dvh": dvh}[sys.argv[1]](*sys.argv[2:])
+    {"register": register, "accumulate": accumulate, "dvh": dvh}[sys.argv[1]](*sys.argv[2:])

@@ -14,7 +14,7 @@ from dicomnode.dose.ordering import ascending
 from dicomnode.geometry import compiled, depth_maps, ensemble, masks, scatter
 from dicomnode.geometry.distances import distance_to, nearest_in
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.sampling import Resampling, refine, resample, sample
+from dicomnode.geometry.sampling import Resampling, bands, refine, resample, sample
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.cycle import State
@@ -102,6 +102,16 @@ def test_resampling(agree, spacing, blur_mm):
     assert float((both_ways(values[:1]) * back).sum()) == pytest.approx(
         float((values[:1] * both_ways.transposed(back)).sum()), rel=1e-3
     )
+
+
+def test_sums_over_a_few_places(agree):
+    band, places = bands(EVEN, EVEN[:, ::5, :], 6.0, False)[1], torch.from_numpy(np.flatnonzero(blobs(EVEN.shape, 0)))
+    agree(lambda: band.of_sparse(noise(2, len(places)), places, EVEN.shape))
+
+
+def test_a_hessian_that_is_not_positive_is_an_error():
+    with pytest.raises(torch.linalg.LinAlgError):
+        Cholesky(Mesh(Grid.regular(0, 8, 2, "a"), CPU), torch.zeros(1, 8, 3, 8, 3), -sparse.eye_array(8))
 
 
 def test_resampling_to_the_same_grid_gives_a_copy():

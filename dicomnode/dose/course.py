@@ -20,7 +20,7 @@ from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.volume import Volume
 
 VOXELS_AT_ONCE = 20_000_000  # times samples
-MOST_POOLS = 3
+MOST_POOLS, MOST_RATIOS_KEPT = 3, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +57,19 @@ class _Sums:
     at_points: Tensor
     sampled: Tensor
     by_registration: Tensor | None  # the sampled dose if the breathing were known
+    _by_ratio: dict[float, tuple[Volume, Volume]] = field(default_factory=dict)
+
+    def _effects(self, alpha_beta_gy: float) -> tuple[Volume, Volume]:
+        """The BED of one planned fraction, and the most likely so far."""
+        if (found := self._by_ratio.get(alpha_beta_gy)) is None:
+            gray, grid = self.planned.values, self.planned.grid
+            first, second = (
+                radiobiology.bed(sums[0], sums[1], alpha_beta_gy) for sums in ((gray, gray**2), self.likely)
+            )
+            found = Volume(first, grid), Volume(second, grid)
+            if len(self._by_ratio) < MOST_RATIOS_KEPT:
+                self._by_ratio[alpha_beta_gy] = found
+        return found
 
     def record(
         self, stages: Sequence[str], in_history: bool, asked: Asked, roi: tuple[int, tuple[Probe, Dvh, Outcome]]
@@ -75,10 +88,9 @@ class _Sums:
             ):
                 outcome.split[source] = probe.band(plan, dose, centre[0], part, asked)
         if stages:
-            gray = self.planned.values
-            plan = probe.region.dvh(Volume(radiobiology.bed(gray, gray**2, ratio), grid))
-            effect, at, each = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (self.likely, centre, sampled))
-            bed = probe.band(plan.scaled(self.done), Volume(effect, grid), at, each).without_samples()
+            of_the_plan, effect = self._effects(ratio)
+            at, each = (radiobiology.bed(sums[0], sums[1], ratio) for sums in (centre, sampled))
+            bed = probe.band(probe.region.dvh(of_the_plan).scaled(self.done), effect, at, each).without_samples()
             for stage in stages:
                 outcome.bands.update(
                     {stage: band, f"{stage} bed": bed, f"{stage} eqd2": bed.scaled(1 / (1 + 2 / ratio))}

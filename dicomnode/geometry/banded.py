@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -11,8 +11,9 @@ import torch
 from numpy import uintp
 from torch import Tensor
 
-from dicomnode.geometry.compiled import Share, compiles, parallel, parts_of
+from dicomnode.geometry.compiled import Share, compiles, inlined, parallel, parts_of
 from dicomnode.geometry.lanes import of_width, store
+from dicomnode.geometry.scatter import put
 
 WIDE, TILE = 64, 1024  # values along a row that stay in the registers, and in the cache
 ROWS = 64  # for each part of a kernel along x
@@ -84,6 +85,17 @@ class Band:
             return (matrix @ values.flatten(2)).unflatten(2, values.shape[2:])
         return matrix @ values if axis == 1 else values @ matrix.T
 
+    def of_sparse(self, channels: Sequence[Tensor], places: Tensor, shape: tuple[int, int, int]) -> Tensor:
+        """Along y, of volumes that are zero but for their values at ascending places. The volumes are never made."""
+        (depth, height, width), first = shape, channels[0]
+        if not (compiles(first) and width >= WIDE and height == self.columns):
+            return self(put(torch.stack([*channels]), places, first.new_zeros(len(channels), *shape)), 1)
+        out = first.new_empty(len(channels), depth, len(self.starts), width)
+        firsts = np.searchsorted(places.numpy(), height * width * np.arange(depth + 1))
+        for values, found in zip(channels, out, strict=True):
+            _down_planes(depth, values, places, firsts, height * width, self.starts, self.weights, found)
+        return out
+
 
 @parallel
 def _across(share: Share, given: np.ndarray, starts: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
@@ -92,15 +104,42 @@ def _across(share: Share, given: np.ndarray, starts: np.ndarray, weights: np.nda
     tiles = max(length // TILE, 1)
     for part in range(share[0], share[1], share[2]):
         block, tile = part // tiles, part % tiles
-        rows, end = given[block].ravel(), length if tile == tiles - 1 else (tile + 1) * TILE
-        for row in range(len(starts)):
-            total, w = out[block, row], weights[row]
-            for start in range(tile * TILE, end, WIDE):
-                first = min(start, end - WIDE)  # the last ones overlap
-                at, found = starts[row] * length + first, every(0)
-                for tap in range(len(w)):
-                    found += w[tap] * load(rows[uintp(at + tap * length) :], 0)
-                store(total[first:], 0, found)
+        end = length if tile == tiles - 1 else (tile + 1) * TILE
+        _combine(given[block].ravel(), tile * TILE, end, starts, weights, out[block])
+
+
+@parallel
+def _down_planes(
+    share: Share,
+    values: np.ndarray,
+    places: np.ndarray,
+    firsts: np.ndarray,
+    size: int,
+    starts: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    plane = np.empty(size, np.float32)
+    for z in range(share[0], share[1], share[2]):
+        plane.fill(0)
+        own, given = places[firsts[z] : firsts[z + 1]], values[firsts[z] :]
+        for k in range(len(own)):
+            plane[uintp(own[k] - z * size)] = given[k]
+        _combine(plane, 0, out.shape[2], starts, weights, out[z])
+
+
+@inlined
+def _combine(rows: np.ndarray, begin: int, end: int, starts: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Some columns of flat rows, which are as long as those of `out`."""
+    length = out.shape[1]
+    for row in range(len(starts)):
+        total, w = out[row], weights[row]
+        for start in range(begin, end, WIDE):
+            first = min(start, end - WIDE)  # the last ones overlap
+            at, found = starts[row] * length + first, every(0)
+            for tap in range(len(w)):
+                found += w[tap] * load(rows[uintp(at + tap * length) :], 0)
+            store(total[first:], 0, found)
 
 
 @parallel

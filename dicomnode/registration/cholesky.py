@@ -99,13 +99,14 @@ class Cholesky:
         identity = torch.eye(width, device=mesh.device)
         self._panels = [part.view(-1, width) for part in stored.split(np.diff(layout.offsets).tolist())]
         for k, panel in enumerate(self._panels):
-            root = torch.linalg.cholesky(panel[:width])
-            inverse = torch.linalg.solve_triangular(root, identity, upper=False)
-            panel[:width] = inverse.masked_fill_(inverse.abs() < 1e-15, 0)  # subnormals are a hundred times slower
             if compiles(stored):
+                if not panels.invert(panel[:width]):
+                    raise torch.linalg.LinAlgError("the Hessian is not positive definite")
                 panels.scale(parts_of(len(panel) - width, panels.GROUP), panel)
                 panels.eliminate(parts_of(len(panel) - width, width), stored, layout.offsets, k)
                 continue
+            root = torch.linalg.cholesky(panel[:width])
+            panel[:width] = inverse = torch.linalg.solve_triangular(root, identity, upper=False)
             panel[width:] = panel[width:] @ inverse.T
             for later, first in zip(self._panels[k + 1 :], range(width, len(panel), width), strict=False):
                 rest = panel[first:]

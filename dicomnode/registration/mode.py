@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dicomnode.errors import Refusal
+from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.sampling import resample
 from dicomnode.geometry.transforms import RigidTransform
@@ -64,18 +65,23 @@ def find_mode(
             f"A mesh of {finest_mm:g} mm is too fine for what this scan shows. Give --mesh-mm "
             f"{np.ceil(np.cbrt(volume_mm3 / (3 * MOST_CUBES))):.0f} or more, or leave it out."
         )
-    mesh = _covering(patient, levels[0][0] * finest_mm)
+
+    def prepared(level: tuple[float, float, int, int]) -> tuple[Quadrature, Sites, Likelihood, Tensor]:
+        size, blur, k, _ = level
+        points = Quadrature(_covering(patient, size * finest_mm), round(k * finest_mm / detail_mm))
+        likelihood = Likelihood(reference, scan, to_scan, points.grid, blur * detail_mm, points.in_solid(), robust)
+        return points, Sites(points, likelihood.voxels), likelihood, SHEAR_PER_MM3 * _stiffness(points, reference)
+
+    waiting = [*on_all_cores(prepared, levels[::-1])]  # the largest first
+    mesh = waiting[-1][0].mesh
     displacement = torch.zeros(mesh.count, 3, device=mesh.device)
     temperature = Volume(torch.ones_like(patient.values), patient.grid)
-    for level, (size, blur, k, rounds) in enumerate(levels):
-        k = round(k * finest_mm / detail_mm)
-        coarser, mesh = mesh, _covering(patient, size * finest_mm)
+    for level, (size, _, _, rounds) in enumerate(levels):
+        points, sites, likelihood, shear = waiting.pop()
+        coarser, mesh, factor = mesh, points.mesh, None
         carried = coarser.interpolate(coarser.filled(displacement), mesh.nodes.points(mesh.device).view(-1, 3))
         displacement = mesh.without_folds(torch.zeros_like(carried), carried)
-        points, centres = Quadrature(mesh, k), Quadrature(mesh, 1).grid
-        likelihood = Likelihood(reference, scan, to_scan, points.grid, blur * detail_mm, points.in_solid(), robust)
-        shear, temperature = SHEAR_PER_MM3 * _stiffness(points, reference), temperature.resampled_to(centres)
-        sites, factor = Sites(points, likelihood.voxels), None
+        temperature = temperature.resampled_to(Quadrature(mesh, 1).grid)
         for _ in range(rounds):
             prior = ElasticPrior(mesh, shear / temperature.values.flatten()[mesh.cubes])
             displacement, data, factor = _descend(likelihood, prior, sites, displacement, factor)

@@ -7,13 +7,40 @@ import numpy as np
 import torch
 
 from dicomnode.geometry import lanes
-from dicomnode.geometry.compiled import Share, called, inlined, parallel
+from dicomnode.geometry.compiled import Share, called, inlined, parallel, serial
 from dicomnode.geometry.lanes import WIDTH, every, load, store
 
 COLUMNS = 192
 WIDE = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # eight rows of such sums stay in registers
 load_wide, every_wide = lanes.of_width(WIDE)
 GROUP = 48  # rows in each part of a kernel
+
+
+@serial
+def invert(square: np.ndarray) -> bool:
+    """A symmetric square, given by its lower half, becomes the inverse of its factor. False if it has none.
+
+    The steps of Gauss's elimination, done to the identity too, give that inverse. It grows where the zeros arise.
+    """
+    across, rows, pivot = COLUMNS // WIDE, _square(), _square()
+    for i in range(COLUMNS):
+        for j in range(COLUMNS):
+            rows[i * COLUMNS + j] = square[max(i, j), min(i, j)]
+    for j in range(COLUMNS):
+        diagonal = rows[j * COLUMNS + j]
+        if not diagonal > 0:
+            return False
+        rows[j * COLUMNS + j], root = 1, np.float32(1) / np.sqrt(diagonal)
+        for k in range(COLUMNS):
+            value = root * rows[j * COLUMNS + k]
+            pivot[k] = value if abs(value) > np.float32(1e-15) else np.float32(0)  # subnormals are far slower
+            square[j, k] = pivot[k] if k <= j else np.float32(0)
+        for i in range(j + 1, COLUMNS):
+            rows[i * COLUMNS + j] = 0
+        for i in range(j + 1, COLUMNS):
+            for k in range(across):
+                store(rows, i * across + k, load_wide(rows, i * across + k) - pivot[i] * load_wide(pivot, k))
+    return True
 
 
 @parallel

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from dicomnode.errors import Refusal
 from dicomnode.geometry.grid import Grid
-from dicomnode.geometry.sampling import Resampling, among, gradient
+from dicomnode.geometry.sampling import Resampling, among, bands, gradient
 from dicomnode.geometry.scatter import put, take, take_between
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
@@ -74,8 +74,11 @@ class Likelihood:
         self.grid, self._to_scan, self._blur_mm, self._robust = grid, to_scan, blur_mm, robust
         self._freedom = DEGREES_OF_FREEDOM if robust else GAUSSIAN
         windows = Grid.covering(grid.low, grid.high, WINDOW_MM / 1.5, grid.frame)
-        self._to_windows = Resampling(grid, windows, max(WINDOW_MM, 4 * blur_mm))
-        self._from_windows = Resampling(windows, replace(grid, y=windows.y))
+        # The first step to the windows and the last one back are along y, and are taken at the points alone.
+        rows_of_windows, window_mm = replace(grid, y=windows.y), max(WINDOW_MM, 4 * blur_mm)
+        self._along_y = bands(grid, windows, window_mm, False)[1]
+        self._to_windows = Resampling(rows_of_windows, windows, [window_mm, 0, window_mm])
+        self._from_windows = Resampling(windows, rows_of_windows)
         self._view_depth = scan.view_depth
         self._sharpness_mm = max(blur_mm, 0.4 * coarser_voxel_mm(reference, scan))
 
@@ -93,13 +96,11 @@ class Likelihood:
         self._edges, self._softening = EDGE_MM**2 * self._ct_slope.square().sum(0), values.new_zeros(3)
 
         # Values go into the same places each time, so the others stay zero. A lag must not wrap to another row.
-        self._dense = values.new_zeros(4, *grid.shape)
         self._lags = int(LONGEST_CORRELATION_MM / grid.spacing[0])
         _, height, width = grid.shape
         rows = self.voxels // width
         self._spaced = values.new_zeros(3, len(grid.z), height + self._lags, width + self._lags)
         self._spaced_voxels = self.voxels + self._lags * (rows + rows // height * (width + self._lags))
-        # The last step from the windows, along y, is taken at the points alone.
         below, shares = among(grid.y, windows.y)
         moved = (
             np.arange(len(grid.z))[:, None] * (len(windows.y) - height) + below - np.arange(height)
@@ -115,13 +116,11 @@ class Likelihood:
         self._scan = _at_resolution(scan.image, scan_grid, blur_mm)
 
     def dense(self, values: Tensor) -> Tensor:
-        """(channel, point) values on the whole grid, until the next use of this likelihood."""
-        return put(values, self.voxels, self._dense)
+        """(channel, point) values on the whole grid."""
+        return put(values, self.voxels, values.new_zeros(len(values), *self.grid.shape))
 
     def _local_sums(self, *terms: Tensor) -> Tensor:
-        for k, term in enumerate(terms):
-            put(term[None], self.voxels, self._dense[k:])
-        return self._to_windows(self._dense[: len(terms)])
+        return self._to_windows(self._along_y.of_sparse(terms, self.voxels, self.grid.shape))
 
     def _local_means(self, *weighted: Tensor) -> Tensor:
         """Of terms that are multiplied by how well each point is seen."""
