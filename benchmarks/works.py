@@ -4,14 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.running import computing
 from dicomnode.pipelines.process import tune_for_computing
 
 
 def register(method: str, fixed: str, moving: str, points: str, out: str) -> None:
     """From both images in memory to the deformation, with all masks and checks. Writes where the points go."""
+    import numpy as np
     import torch
 
     from dicomnode.pipelines.alignment import positioned

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dicomnode.cli.main import app
+from dicomnode.cli.app import app
 from dicomnode.errors import Refusal
 from dicomnode.pipelines.points import read_points
 from tests import builders
