@@ -11,6 +11,7 @@ from pydicom import uid
 
 from benchmarks import adding
 from benchmarks.running import Cost, dicomnode, scratch_folder
+from tests.builders import Course
 from tests.real_data import simulated_course, unpacked
 
 TIMES = 11  # of 28 ROIs
@@ -69,7 +70,16 @@ def pairs() -> Iterator[tuple[str, int, Cost, int, Cost]]:
         yield "A course at once, CBCTs", 4, adding.job(4, first), 35, adding.job(35, second, adding.STORE.folder)
 
 
+def compile_kernels() -> None:
+    """Or the first to be timed would pay for that."""
+    with scratch_folder() as scratch:
+        dicomnode("synthesize", unpacked("lung"), "--phases", 2, "--device", "cpu", "--out", scratch / "4dct")
+        (course := Course(scratch / "course")).add_cbct()
+        dicomnode("accumulate", course.folder, "--device", "cpu", "--out", scratch / "dose")
+
+
 def main() -> None:
+    compile_kernels()
     print("| Work | Usual | Large | Input ratio | Time ratio | Memory ratio |\n" + "| --- " * 6 + "|")
     for work, few, usual, many, large in pairs():
         costs = (f"{n}: {cost.seconds:.1f} s, {cost.gigabytes:.1f} GB" for n, cost in ((few, usual), (many, large)))
