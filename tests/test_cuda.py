@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from dicomnode.node.presence import own_gpu
+from dicomnode.pipelines.devices import FELL_BACK
 from tests import scoring
 from tests.breathing_phantom import BreathingCourse, scan
 from tests.builders import FRAME, edit
+from tests.real_data import ROOT
 from tests.test_learning import SMALL, write_4dct
 from tests.test_regs import OTHER, deformable_reg, linear
 from tests.test_synthesis import thorax_ct
@@ -105,3 +107,18 @@ def test_the_gpu_that_a_worker_takes_is_the_one_that_its_computation_sees(tmp_pa
     with own_gpu(tmp_path) as gpu:
         seen = subprocess.check_output(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu}, text=True)
         assert [path.name for path in tmp_path.iterdir()] == [f"gpu-{seen.strip()}.lock"]
+
+
+def test_a_fraction_and_ten_phases_fit_in_8_gb_and_are_the_cpus():
+    said = subprocess.check_output([sys.executable, "-m", "benchmarks.gpu", "--runs", "1"], cwd=ROOT, text=True)
+    assert said.count("largest difference") == 2
+
+
+def test_a_card_without_room_hands_over_to_the_cpu(cli, course, caplog):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        assert cli("dvh", course.folder, "--device", "cuda", "--json").json["device"] == "cpu"
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert FELL_BACK in caplog.messages

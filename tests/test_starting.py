@@ -13,6 +13,7 @@ from dicomnode.node.catalog import Catalog
 from dicomnode.pipelines import dvh
 from dicomnode.pipelines.devices import FELL_BACK, or_on_the_cpu
 from dicomnode.report import folder
+from tests.real_data import ROOT
 
 FULL = [
     torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."),
@@ -23,7 +24,7 @@ FULL = [
 
 def imported(*arguments):
     command = [sys.executable, "-X", "importtime", *map(str, arguments)]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    lines = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT).stderr.splitlines()
     return {line.rpartition("|")[2].strip() for line in lines}
 
 
@@ -35,8 +36,8 @@ def test_help_and_status_start_without_torch(tmp_path):
         assert not modules & {"torch", "numba"}
 
 
-def test_the_gpu_benchmark_needs_only_the_numerical_packages():
-    modules = imported("-c", "import benchmarks.gpu")
+def test_the_gpu_benchmark_runs_with_only_the_numerical_packages():
+    modules = imported("-m", "benchmarks.gpu", "--pixel-mm", 6, "--runs", 1)
     assert "dicomnode.dose.course" in modules
     assert not modules & {"pydicom", "pydantic", "safetensors", "SimpleITK", "dicomnode.pipelines", "tests"}
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from pynetdicom import evt
-from pynetdicom.dimse_messages import C_STORE_RQ  # type: ignore[attr-defined]
+from pynetdicom.dimse_messages import C_STORE_RQ
 
 LISTENING_SECONDS, ANSWERING_SECONDS = 0.001, 0.01  # after which each looks at its other duties
 
