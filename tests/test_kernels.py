@@ -1,5 +1,6 @@
 """Each compiled loop against its torch twin, or against scipy."""
 
+import gc
 import importlib
 import itertools
 import signal
@@ -15,6 +16,7 @@ from dicomnode.geometry import compiled, depth_maps, ensemble, masks, scatter
 from dicomnode.geometry.distances import distance_to, nearest_in
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.sampling import Resampling, bands, refine, resample, sample
+from dicomnode.geometry.threads import on_all_cores
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.cycle import State
@@ -249,6 +251,7 @@ def test_a_signal_during_a_kernel_is_raised_as_itself(threads):
     threads(2)
     whole, places = torch.ones(1, 9), torch.zeros(40_000, dtype=torch.long)
     scatter.take(whole, places)
+    gc.disable()  # Python drops an error that is raised while it finalises other tests' objects
     usual = signal.signal(signal.SIGALRM, lambda *_: sys.exit(143))
     try:
         for k in range(40):
@@ -258,6 +261,8 @@ def test_a_signal_during_a_kernel_is_raised_as_itself(threads):
                     scatter.take(whole, places)
     finally:
         signal.signal(signal.SIGALRM, usual)
+        gc.enable()
+    assert not compiled._launching.locked()
 
 
 def test_a_damaged_cache_and_a_changed_part_are_compiled_anew(tmp_path, monkeypatch):
@@ -293,9 +298,9 @@ def test_values_of_another_shape_never_reach_a_kernel():
 
 def test_work_side_by_side_keeps_its_order_and_gives_the_threads_back(threads):
     threads(2)
-    assert [*compiled.on_all_cores(lambda k: (k, torch.get_num_threads()), range(9))] == [(k, 1) for k in range(9)]
+    assert [*on_all_cores(lambda k: (k, torch.get_num_threads()), range(9))] == [(k, 1) for k in range(9)]
     with pytest.raises(ZeroDivisionError):
-        list(compiled.on_all_cores(lambda k: 1 / k, [3, 2, 0, 1]))
+        list(on_all_cores(lambda k: 1 / k, [3, 2, 0, 1]))
     assert torch.get_num_threads() == 2
 
 

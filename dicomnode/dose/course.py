@@ -16,7 +16,7 @@ from dicomnode.dose.bands import PERCENTILES, POINTS, Band, Probe
 from dicomnode.dose.dvh import USUAL, Asked, Dvh, Region
 from dicomnode.dose.tissue import Tissue
 from dicomnode.dose.variation import Variation
-from dicomnode.geometry.compiled import on_all_cores
+from dicomnode.geometry.threads import on_all_cores
 from dicomnode.geometry.volume import Volume
 
 VOXELS_AT_ONCE = 20_000_000  # times samples

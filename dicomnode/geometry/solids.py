@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dicomnode.geometry import polygons
-from dicomnode.geometry.compiled import remembered
 from dicomnode.geometry.depth_maps import depth_of, ending, with_area
 from dicomnode.geometry.grid import Grid
+from dicomnode.geometry.threads import remembered
 from dicomnode.geometry.volume import Volume
 
 CAP_MM = 0.002  # over this distance a flat end goes from inside to outside

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from dicomnode.geometry import polygons
-from dicomnode.geometry.compiled import remembered
 from dicomnode.geometry.grid import Grid, cell_edges, require_frame
 from dicomnode.geometry.solids import Plane, Run, Solid, solid_of
+from dicomnode.geometry.threads import remembered
 from dicomnode.geometry.transforms import DisplacementField, Motion
 from dicomnode.geometry.volume import Volume
 

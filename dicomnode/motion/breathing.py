@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dicomnode.geometry.compiled import remembered
 from dicomnode.geometry.grid import EVERYWHERE, Grid
 from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.threads import remembered
 from dicomnode.geometry.transforms import DisplacementField
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax

@@ -40,20 +40,16 @@ class Scanned:
             values[window] = backward.pull(self._sharp, self.ct.grid[window]).values
 
         box, near = self._voxels_of(backward.pull(self._around, coarse))
-        nodes = coarse[
-            coarse.window(self.ct.grid[box].low - 2 * coarse.spacing, self.ct.grid[box].high + 2 * coarse.spacing)
-            or EVERYWHERE
-        ]
+        voxels, room = self.ct.grid[box], 2 * coarse.spacing
+        nodes = coarse[coarse.window(voxels.low - room, voxels.high + room) or EVERYWHERE]
         shrinkage, in_lungs = (
             self._at(backward.pull(volume, nodes), box, near)
             for volume in (Volume(1 / jacobian.values, coarse), self._lungs)
         )
         # Only tissue that is in the scan before and after can be compared.
         before = self._before[self._stays(Volume(slide, coarse), self._box, self._near)]
-        shown, lungs = (
-            self._stays(Volume(backward.vectors[2], backward.grid), box, near),
-            values[box].contiguous()[None],
-        )
+        shown = self._stays(Volume(backward.vectors[2], backward.grid), box, near)
+        lungs = values[box].contiguous()[None]
         (hu,) = take(lungs, near)
         after = _sharpened(hu, _shares_below(hu, shrinkage * shown), _shares_below(before))
         hu = _with_mass(_diluted(after, shrinkage.sub_(1).mul_(in_lungs)), shown, _lung_mass(before))

@@ -96,10 +96,8 @@ class Receiver:
         return SUCCESS
 
     def _header(self, event: evt.Event, content: bytes, size: int, path: Path) -> Header:
-        header, (calling, called) = (
-            read_header(content, path, size, self._limit) or Header(str(path), path.stem),
-            titles(event),
-        )
+        header = read_header(content, path, size, self._limit) or Header(str(path), path.stem)
+        calling, called = titles(event)
         uid = header.uid or str(event.file_meta.MediaStorageSOPInstanceUID)
         return replace(header, uid=uid, calling_ae=calling, called_ae=called)
 

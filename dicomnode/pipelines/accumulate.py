@@ -25,8 +25,8 @@ from dicomnode.dose.dvh import WHOLE, Asked, Region
 from dicomnode.dose.schedule import Schedule
 from dicomnode.dose.variation import Variation
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.threads import on_all_cores
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.cycle import Cycle
 from dicomnode.pipelines import dose_notes

@@ -16,8 +16,8 @@ from dicomnode.dicom.rtstruct import write_structures
 from dicomnode.dicom.seg import write_probabilities
 from dicomnode.dicom.series import Series
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.threads import on_all_cores
 from dicomnode.geometry.transforms import DisplacementField, RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines.models import load_discrepancy

@@ -20,8 +20,8 @@ from dicomnode.dicom.stored_dvhs import StoredDvh, stored_dvhs
 from dicomnode.dose.dvh import WHOLE, Asked, Dvh, Region
 from dicomnode.dose.quadrature import Placement
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.threads import on_all_cores
 from dicomnode.geometry.volume import Volume
 from dicomnode.pipelines import dose_notes
 from dicomnode.pipelines.devices import choose_device

@@ -16,8 +16,8 @@ from dicomnode.dicom.rtstruct import read_structures, write_structures
 from dicomnode.dicom.slices import Slices
 from dicomnode.dicom.writing import fingerprint
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.structure import Structure
+from dicomnode.geometry.threads import on_all_cores
 from dicomnode.geometry.volume import Volume
 from dicomnode.motion.anatomy import Thorax
 from dicomnode.motion.breathing import Breathing

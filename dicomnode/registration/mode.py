@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from dicomnode.errors import Refusal
-from dicomnode.geometry.compiled import on_all_cores
 from dicomnode.geometry.grid import Grid
 from dicomnode.geometry.sampling import resample
+from dicomnode.geometry.threads import on_all_cores
 from dicomnode.geometry.transforms import RigidTransform
 from dicomnode.geometry.volume import Volume
 from dicomnode.registration.cholesky import Cholesky
